@@ -1,0 +1,412 @@
+/*
+ * kvferry: keeps the KV cache that a model has computed, and brings it back.
+ *
+ * A load gives exactly the bytes that were stored under that identity, or fails. The usual path:
+ *
+ *   kvf_namespace_create   what the KV means: weights, config, dtype, layers
+ *   kvf_client_open        a connection to the node's store
+ *   kvf_pages_register     where this process keeps its KV, by strides
+ *   kvf_prompt_create      one per request; append its tokens
+ *   kvf_lookup, kvf_load   how much of the prompt is held, and bring it into pages
+ *   kvf_store              keep what was computed
+ *
+ * Conventions
+ *   - A structure that begins with `size` can grow. Zero it and set `size` to its sizeof, as
+ *     KVF_INIT does; a zero field means the default. Arrays of them are walked by that size.
+ *   - The library copies what it needs from arguments before a call returns.
+ *   - Any thread may call any function, except that a prompt belongs to one thread at a time and
+ *     nothing may use an object while it is being freed. Objects do not survive fork().
+ *   - Token ranges are half-open and count from the start of the prompt.
+ */
+#ifndef KVFERRY_H
+#define KVFERRY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVF_API __attribute__((visibility("default")))
+
+/* kvf_prompt_params params = KVF_INIT(kvf_prompt_params, .salt = "team-a"); */
+#define KVF_INIT(type, ...) ((type){.size = sizeof(type), __VA_ARGS__})
+
+enum {
+    KVF_DIGEST_BYTES = 32,
+    KVF_MAX_CHUNK_TOKENS = 256,
+    KVF_MAX_PARTS = 4,
+    KVF_NO_BLOCK = -1,
+};
+
+/* ---- Status and logging ---------------------------------------------------------------------- */
+
+typedef enum kvf_status {
+    KVF_OK = 0,
+    KVF_PENDING = 1,       /* the operation has not ended */
+    KVF_MISS = 2,          /* the store does not hold it */
+    KVF_BUSY = 3,          /* no room at present, or another process holds the resource */
+    KVF_CORRUPT = 4,       /* a checksum failed; the store has dropped the chunk */
+    KVF_TIMEOUT = 5,       /* the deadline passed */
+    KVF_CANCELLED = 6,     /* by kvf_op_cancel */
+    KVF_UNAVAILABLE = 7,   /* no store is connected */
+    KVF_PURGED = 8,        /* a purge overtook this store */
+    KVF_INVALID = 9,       /* a wrong argument */
+    KVF_UNSUPPORTED = 10,  /* a version or a device that this build does not handle */
+    KVF_NO_MEMORY = 11,    /* an allocation failed */
+    KVF_IO_ERROR = 12,     /* a file, a disk or a socket failed */
+    KVF_DEVICE_ERROR = 13, /* CUDA failed */
+} kvf_status;
+
+typedef enum kvf_log_level {
+    KVF_LOG_DEBUG = 0,
+    KVF_LOG_INFO = 1,
+    KVF_LOG_WARNING = 2,
+    KVF_LOG_ERROR = 3,
+} kvf_log_level;
+
+/* Called from any thread, the library's own included. It must not call the library. */
+typedef void (*kvf_log_handler)(void *context, kvf_log_level level, const char *line);
+
+/* The library's version, as "major.minor.patch". */
+KVF_API const char *kvf_version(void);
+
+/* A lower-case word for the status, such as "miss". */
+KVF_API const char *kvf_status_name(kvf_status status);
+
+/* Why this thread's last failed call failed. Valid until the thread's next call. */
+KVF_API const char *kvf_last_error(void);
+
+/* Sends log lines to `handler`; NULL restores standard error. KVFERRY_LOG_LEVEL filters them. */
+KVF_API void kvf_log_set_handler(kvf_log_handler handler, void *context);
+
+/* ---- Identity -------------------------------------------------------------------------------- */
+
+typedef struct kvf_digest {
+    uint8_t bytes[KVF_DIGEST_BYTES];
+} kvf_digest;
+
+/*
+ * Fingerprints every byte of the weight files in a checkpoint folder, or of one file. Hashes are
+ * cached under $XDG_CACHE_HOME/kvferry, and files of the Hugging Face cache are not read, since
+ * they are named by their hash. Weights that differ from their files need a digest of your own.
+ */
+KVF_API kvf_status kvf_fingerprint(const char *checkpoint_path, kvf_digest *fingerprint);
+
+typedef enum kvf_attention {
+    KVF_ATTENTION_FULL = 0,    /* needs every earlier token */
+    KVF_ATTENTION_SLIDING = 1, /* needs the `window_tokens` - 1 tokens before a position */
+    KVF_ATTENTION_STATE = 2,   /* needs one snapshot taken at that position (Mamba) */
+} kvf_attention;
+
+/*
+ * One layer's cache in the whole model, however ranks share it out. An *entry* is what one head
+ * keeps for one token: K then V, or MLA's latent then its RoPE part, then any scales of that token.
+ * A state layer has a "head" per tensor-parallel rank, whose entry is the rank's whole snapshot.
+ */
+typedef struct kvf_layer_spec {
+    size_t size;
+    kvf_attention attention;
+    uint32_t window_tokens; /* sliding layers only */
+    uint32_t head_count;    /* KV heads; 1 for MLA */
+    uint32_t entry_bytes;   /* at most 64 KiB; for a state layer, 256 MiB */
+    float key_scale;        /* static fp8 scales; 0 is taken as 1 */
+    float value_scale;
+} kvf_layer_spec;
+
+/* Everything but `name` is part of the identity: a difference in any of it is a miss. */
+typedef struct kvf_namespace_params {
+    size_t size;
+    const char *name;       /* shown by `kvferry stat` */
+    kvf_digest fingerprint; /* of the weights; required */
+    /*
+     * A JSON object: the checkpoint's config.json with your overrides applied, and any other
+     * setting that changes KV. Keys known not to affect KV are ignored, and the RoPE settings of
+     * transformers 4 and 5 are equal.
+     */
+    const char *config_json;
+    const char *dtype;            /* "bfloat16", "float16", "float32", "fp8_e4m3", "fp8_e5m2",
+                                     or "fp8_ds_mla" for MLA's 656-byte entries */
+    const kvf_layer_spec *layers; /* the layers that keep a cache, in model order */
+    uint32_t layer_count;
+    uint32_t chunk_tokens; /* the unit of storage; at most, and by default, 256 */
+    /*
+     * Names the byte order of pages that cannot be read by head or by token; required with state
+     * layers. If attention pages are opaque too, describe each rank as one head and a page as
+     * `opaque_block_tokens` equal entries: transfers then take whole pages only.
+     */
+    const char *opaque_layout;
+    uint32_t opaque_block_tokens;
+} kvf_namespace_params;
+
+/* Immutable, and needs no store. Prompts and pages keep it alive, so it may be freed at once. */
+typedef struct kvf_namespace kvf_namespace;
+
+KVF_API kvf_status kvf_namespace_create(const kvf_namespace_params *params, kvf_namespace **space);
+KVF_API void kvf_namespace_id(const kvf_namespace *space, kvf_digest *id);
+KVF_API void kvf_namespace_free(kvf_namespace *space);
+
+/* Prompts share KV only if all of these are equal. */
+typedef struct kvf_prompt_params {
+    size_t size;
+    const char *tenant;  /* the unit of `purge --tenant` */
+    const char *salt;    /* a request's cache salt */
+    const void *adapter; /* a hash of the LoRA's content, never its name */
+    size_t adapter_bytes;
+} kvf_prompt_params;
+
+/* A growing run of tokens, and the chain of keys that names their KV. */
+typedef struct kvf_prompt kvf_prompt;
+
+/* `params` may be NULL. */
+KVF_API kvf_status kvf_prompt_create(kvf_namespace *space, const kvf_prompt_params *params,
+                                     kvf_prompt **prompt);
+KVF_API kvf_status kvf_prompt_append(kvf_prompt *prompt, const uint32_t *tokens, size_t count);
+
+/*
+ * Declares that `token_count` tokens from `first_token` stand for content that their ids do not
+ * show, such as an image or embeddings. `content` is that content or a hash of it. Order is free.
+ */
+KVF_API kvf_status kvf_prompt_add_extra(kvf_prompt *prompt, uint32_t first_token,
+                                        uint32_t token_count, const void *content,
+                                        size_t content_bytes);
+KVF_API uint32_t kvf_prompt_length(const kvf_prompt *prompt);
+
+/* The key of the chunk that ends at `end_token`. With 0, the root of the chain. */
+KVF_API kvf_status kvf_prompt_key(kvf_prompt *prompt, uint32_t end_token, kvf_digest *key);
+KVF_API void kvf_prompt_free(kvf_prompt *prompt);
+
+/* ---- Clients --------------------------------------------------------------------------------- */
+
+enum {
+    /* Maps no memory, and can neither load nor store: for schedulers and tools. */
+    KVF_CLIENT_LOOKUP_ONLY = 1 << 0,
+    /* Hosts the store on a thread whenever no other process serves the socket. */
+    KVF_CLIENT_EMBED = 1 << 1,
+    /* Fails to open when no store answers, where the default is to miss until one does. */
+    KVF_CLIENT_REQUIRE_STORE = 1 << 2,
+};
+
+typedef struct kvf_client_params {
+    size_t size;
+    const char *socket_path; /* default: $KVFERRY_SOCKET */
+    /* With KVF_CLIENT_EMBED, flags of `kvferry store` ending in NULL: {"--ram", "8GiB", NULL}. */
+    const char *const *store_flags;
+    uint32_t flags;
+    uint32_t host_threads;  /* that copy host pages; default: the processors, at most 8 */
+    uint64_t staging_bytes; /* of device memory on each GPU in use; default 272 MiB */
+} kvf_client_params;
+
+/* A connection to one store. It reconnects by itself when the store restarts. */
+typedef struct kvf_client kvf_client;
+
+KVF_API kvf_status kvf_client_open(const kvf_client_params *params, kvf_client **client);
+KVF_API bool kvf_client_connected(kvf_client *client);
+
+/*
+ * Waits until a store is connected and its RAM is pinned for the pages registered so far.
+ * Transfers work before that, more slowly.
+ */
+KVF_API kvf_status kvf_client_wait_ready(kvf_client *client, uint32_t timeout_ms);
+
+/* Waits until what was stored before the call is durable on disk, if there is a disk tier. */
+KVF_API kvf_status kvf_client_flush(kvf_client *client, uint32_t timeout_ms);
+
+/* The store's state as a JSON object, as `kvferry stat --json` prints it. free() the text. */
+KVF_API kvf_status kvf_client_stat(kvf_client *client, uint32_t timeout_ms, char **json);
+
+/* Set `all`, or `namespace_id`, or one or both of `tenant` and `salt`. */
+typedef struct kvf_purge_params {
+    size_t size;
+    const kvf_digest *namespace_id;
+    const char *tenant; /* alone: all of that tenant's chunks */
+    const char *salt;   /* the chunks with this salt and `tenant`, in every namespace */
+    bool all;
+    uint32_t timeout_ms; /* default 60 s */
+} kvf_purge_params;
+
+/*
+ * Removes chunks from every tier, those of stores still in flight included. After KVF_OK they
+ * stay gone across restarts. `chunk_count`, if not NULL, receives how many there were.
+ */
+KVF_API kvf_status kvf_client_purge(kvf_client *client, const kvf_purge_params *params,
+                                    uint64_t *chunk_count);
+
+/*
+ * Free the client's operations and pages first. An embedded store flushes and stops, and another
+ * client that has KVF_CLIENT_EMBED takes over.
+ */
+KVF_API void kvf_client_close(kvf_client *client);
+
+/* ---- Pages ----------------------------------------------------------------------------------- */
+
+/*
+ * A contiguous piece of every entry of a layer, such as its K. For a token in a block it lies at
+ *   base + block * block_stride + token * token_stride + (head - first_head) * head_stride.
+ * All in bytes. Multiples of 16 throughout are fastest.
+ */
+typedef struct kvf_part {
+    void *base;
+    uint64_t extent_bytes; /* how much memory lies behind `base` */
+    uint64_t block_stride;
+    uint64_t token_stride;
+    uint64_t head_stride;
+    uint64_t entry_bytes;
+} kvf_part;
+
+typedef struct kvf_layer_pages {
+    size_t size;
+    uint32_t layer;      /* index in the namespace's layers */
+    uint32_t table;      /* which of a transfer's block tables addresses this layer */
+    uint32_t first_head; /* the heads that this rank owns: see kvf_rank_heads */
+    uint32_t head_count;
+    uint32_t block_count;
+    uint32_t block_tokens; /* 1 for a state layer */
+    uint32_t part_count;
+    kvf_part parts[KVF_MAX_PARTS]; /* in order, they make up an entry */
+} kvf_layer_pages;
+
+typedef enum kvf_memory {
+    KVF_MEMORY_HOST = 0,
+    KVF_MEMORY_CUDA = 1, /* the GPU is found from the pointers */
+} kvf_memory;
+
+typedef struct kvf_pages_params {
+    size_t size;
+    const kvf_layer_pages *layers; /* this rank's layers: an unbroken run, in order */
+    uint32_t layer_count;
+    kvf_memory memory;
+} kvf_pages_params;
+
+/*
+ * A rank's paged KV. The memory stays yours, and must outlive this object. It serves the prompts
+ * of any namespace that has the same dtype, chunk length and layers as `space`.
+ */
+typedef struct kvf_pages kvf_pages;
+
+/* The heads of a rank. With more ranks than heads, rank r holds head r / (ranks / heads). */
+KVF_API kvf_status kvf_rank_heads(uint32_t model_head_count, uint32_t rank_count, uint32_t rank,
+                                  uint32_t *first_head, uint32_t *head_count);
+KVF_API kvf_status kvf_pages_register(kvf_client *client, kvf_namespace *space,
+                                      const kvf_pages_params *params, kvf_pages **pages);
+
+/* Cancels the transfers on these pages and waits until none can touch them. */
+KVF_API void kvf_pages_free(kvf_pages *pages);
+
+/* ---- Lookups and holds ----------------------------------------------------------------------- */
+
+typedef struct kvf_lookup_params {
+    size_t size;
+    uint32_t spare_tokens;   /* leave at least this many of the prompt's last tokens unmatched */
+    uint32_t token_multiple; /* match a multiple of this, such as your block size */
+    uint32_t timeout_ms;     /* default 250 */
+} kvf_lookup_params;
+
+typedef struct kvf_match {
+    size_t size;
+    uint32_t tokens;        /* the longest prefix that every layer and head can serve */
+    uint32_t stored_tokens; /* where the chunk that holds its last token ends; pass it to a load */
+    uint32_t ram_tokens;    /* how many of `tokens` need no disk read */
+} kvf_match;
+
+/*
+ * Finds the longest prefix held, and has no side effect: it may be gone by the time of the load.
+ * Returns KVF_OK for a hit. With any other status the match is zero, so the caller can just go on.
+ * `params` may be NULL.
+ */
+KVF_API kvf_status kvf_lookup(kvf_client *client, kvf_prompt *prompt,
+                              const kvf_lookup_params *params, kvf_match *match);
+
+typedef struct kvf_hold_params {
+    size_t size;
+    uint64_t id;         /* yours to choose; not 0. All clients of a store share the lease ids */
+    uint32_t end_token;  /* holds the chunks up to here: a match's `stored_tokens` */
+    uint32_t lease_ms;   /* 0 for a pin, which ends with this client; a lease outlives it */
+    uint32_t timeout_ms; /* default 250 */
+} kvf_hold_params;
+
+/* Keeps chunks, stored already or later, from eviction. Holding an id again replaces or renews. */
+KVF_API kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_params *params);
+
+/* Ends this client's pin of that id, or else the lease. It does not wait for the store. */
+KVF_API void kvf_unhold(kvf_client *client, uint64_t id);
+
+/* ---- Transfers ------------------------------------------------------------------------------- */
+
+/*
+ * Entry i is the block of the prompt's tokens from i * block_tokens. Sliding layers may have
+ * KVF_NO_BLOCK behind the window. The table of state layers has one entry, the snapshot at
+ * `end_token`; in a store, KVF_NO_BLOCK says that there is none.
+ */
+typedef struct kvf_block_table {
+    const int32_t *blocks;
+    size_t count;
+} kvf_block_table;
+
+enum {
+    /* The pages are ready now: do not wait for the work queued on `stream`. */
+    KVF_TRANSFER_UNORDERED = 1 << 0,
+    /* A store waits for the disk to make room, where the default is to drop the oldest chunks. */
+    KVF_TRANSFER_WAIT_FOR_ROOM = 1 << 1,
+};
+
+typedef struct kvf_transfer_params {
+    size_t size;
+    kvf_prompt *prompt;
+    const kvf_block_table *tables;
+    uint32_t table_count;
+    /*
+     * A load writes these tokens and no others. A store takes the chunks that they fall in, so it
+     * starts at a multiple of the chunk length; if it ends between two, the tail is stored too.
+     */
+    uint32_t first_token;
+    uint32_t end_token;
+    uint32_t stored_tokens; /* loads: from the match; default `end_token` */
+    uint32_t first_layer;   /* loads: a range of the namespace's layers */
+    uint32_t layer_count;   /* default: all from `first_layer` */
+    void *stream;           /* the transfer follows the work now queued on this cudaStream_t */
+    uint32_t timeout_ms;    /* default 30 s */
+    uint32_t flags;
+} kvf_transfer_params;
+
+/*
+ * A transfer in flight. It *ends* exactly once, by its deadline at the latest. Its pages are
+ * *released* when no copy can touch them any more, which after a cancel or a timeout may be later.
+ * Until then do not reuse them, nor write to those being stored.
+ */
+typedef struct kvf_op kvf_op;
+
+/*
+ * These return at once, and fail only for a wrong argument or lack of memory: all else is the
+ * operation's result. A store skips what is already there. After a load ends with KVF_OK its bytes
+ * are verified and visible to every stream. Bytes that fail their checksum are zeroed.
+ */
+KVF_API kvf_status kvf_store(kvf_pages *pages, const kvf_transfer_params *params, kvf_op **op);
+KVF_API kvf_status kvf_load(kvf_pages *pages, const kvf_transfer_params *params, kvf_op **op);
+
+/* The result, or KVF_PENDING. */
+KVF_API kvf_status kvf_op_poll(kvf_op *op);
+
+/* Waits for the end, and returns the result. */
+KVF_API kvf_status kvf_op_wait(kvf_op *op);
+
+/*
+ * The token up to which the transfer is known to be complete: `end_token` after KVF_OK. A load of
+ * sliding or state layers is all or nothing, so until then it reports `first_token`.
+ */
+KVF_API uint32_t kvf_op_done_token(kvf_op *op);
+
+/* Ends the operation now, unless it has ended. */
+KVF_API void kvf_op_cancel(kvf_op *op);
+KVF_API bool kvf_op_released(kvf_op *op);
+
+/* Cancels, and waits until the pages are released. It does not block once they are. */
+KVF_API void kvf_op_free(kvf_op *op);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
