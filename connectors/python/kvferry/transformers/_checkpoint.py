@@ -1,0 +1,122 @@
+"""Finds the files that a model was loaded from, and the config that describes its KV."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import constants
+from safetensors import SafetensorError, safe_open
+
+from kvferry._errors import InvalidError
+from kvferry._identity import fingerprint
+
+_REMEDY = (
+    "pass checkpoint= with the folder that it was loaded from, or for weights that differ from "
+    "their files fingerprint=hash_weights(model.state_dict())"
+)
+_COMPARED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Loading sets these. The namespace has the dtype that counts, that of the cache.
+_SET_BY_LOADING = ("_name_or_path", "transformers_version", "dtype")
+
+
+def candidate_folders(model: Any, checkpoint: str | os.PathLike[str] | None) -> list[Path]:
+    """Where the model may have come from. It does not record which revision of a hub id it is."""
+    if checkpoint is not None:
+        if not Path(checkpoint).is_dir():
+            raise InvalidError(f"checkpoint {os.fspath(checkpoint)!r} is not a folder")
+        return [Path(checkpoint)]
+    name = str(model.name_or_path or "")
+    if not name:
+        return []
+    if Path(name).is_dir():
+        return [Path(name)]
+    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    return sorted(config.parent for config in repository.glob("snapshots/*/config.json"))
+
+
+def identify(model: Any, folders: list[Path]) -> tuple[bytes, Path]:
+    """The fingerprint and the folder of the checkpoint whose weights the model holds.
+
+    A name or a path proves nothing: the folder may have been overwritten, or the model trained or
+    built from the config alone. So the model is compared with the files.
+    """
+    if not folders:
+        raise InvalidError(f"cannot find the files of this {type(model).__name__}: {_REMEDY}")
+    objections = {folder: _objection(model, folder) for folder in folders}
+    found = {fingerprint(folder): folder for folder in folders if objections[folder] is None}
+    if not found:
+        causes = "; ".join(f"{folder}: {cause}" for folder, cause in objections.items())
+        raise InvalidError(f"cannot match the model to a checkpoint ({causes}): {_REMEDY}")
+    if len(found) > 1:
+        raise InvalidError(f"the model fits each of {[str(f) for f in found.values()]}: {_REMEDY}")
+    return found.popitem()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return [folder / "model.safetensors"]
+    names = json.loads(index.read_bytes())["weight_map"].values()
+    return [folder / name for name in sorted(set(names))]
+
+
+def _objection(model: Any, folder: Path) -> str | None:
+    """Compares the first and last row of each weight that loading neither renames nor converts."""
+    prefix = f"{model.base_model_prefix}."
+    live = {
+        name.removeprefix(prefix).replace(".base_layer.", "."): weight.data
+        for name, weight in model.named_parameters()
+        if type(weight.data) is torch.Tensor and weight.dtype in _COMPARED_DTYPES and weight.ndim
+    }
+    compared = 0
+    try:
+        for path in _weight_files(folder):
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    weight, stored = live.get(name.removeprefix(prefix)), file.get_slice(name)
+                    if weight is None or stored.get_dtype() not in ("BF16", "F16", "F32"):
+                        continue
+                    if not _same_ends(weight, stored):
+                        return f"{name} differs"
+                    compared += 1
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        return f"cannot read its safetensors: {error}"
+    return None if compared else "no weight has the same name"
+
+
+def _same_ends(weight: torch.Tensor, stored: Any) -> bool:
+    if list(weight.shape) != stored.get_shape():
+        return False
+    ends = (slice(0, 1), slice(len(weight) - 1, len(weight)))
+    return all(weight[end].cpu().equal(stored[end].to(weight.dtype)) for end in ends)
+
+
+def describe_config(config: Any, folder: Path | None) -> dict[str, Any]:
+    """The folder's config.json, with the values that `config` changes relative to loading it.
+
+    transformers fills in defaults, which other engines that read the same file would not see.
+    """
+    live = _plain(config.to_dict())
+    for key in _SET_BY_LOADING:
+        live.pop(key, None)
+    if folder is None or not (folder / "config.json").exists():
+        return live
+    described = _plain(json.loads((folder / "config.json").read_bytes()))
+    loaded = _plain(type(config).from_pretrained(folder).to_dict())
+    for key in (live.keys() | loaded.keys()) - set(_SET_BY_LOADING):
+        if live.get(key) != loaded.get(key):
+            described[key] = live.get(key)
+            if key == "rope_parameters":  # it has absorbed the keys of transformers 4
+                described.pop("rope_theta", None)
+                described.pop("rope_scaling", None)
+    return described
+
+
+def _plain(config: dict[str, Any]) -> dict[str, Any]:
+    """Standard JSON values only: no tuples, dtypes or infinities."""
+    plain: dict[str, Any] = json.loads(json.dumps(config, default=str), parse_constant=str)
+    return plain
