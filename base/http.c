@@ -1,0 +1,143 @@
+#include "base/http.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <event2/buffer.h>
+#include <event2/listener.h>
+
+#include "base/private_fd.h"
+#include "base/status.h"
+#include "base/text.h"
+
+enum {
+    MAX_REQUEST_BYTES = 16 * 1024,
+    IDLE_TIMEOUT_SECONDS = 60
+};
+
+struct http_server {
+    struct evhttp *http;
+    int fd;
+};
+
+static kvf_status resolve(const char *address, struct addrinfo **found)
+{
+    const char *colon = strrchr(address, ':');
+    const char *port = colon ? colon + 1 : address;
+    uint64_t port_number = 0;
+    if (parse_count(port, &port_number) != KVF_OK || port_number > UINT16_MAX) {
+        return FAIL(KVF_INVALID, "'%s' is not HOST:PORT with a port up to 65535", address);
+    }
+    char host[NI_MAXHOST] = "127.0.0.1";
+    if (colon && colon > address) {
+        int brackets = *address == '[' && colon[-1] == ']';
+        snprintf(host, sizeof host, "%.*s", (int)(colon - address) - 2 * brackets,
+                 address + brackets);
+    }
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    int error = getaddrinfo(host, port, &hints, found);
+    if (error != 0) {
+        return FAIL(KVF_INVALID, "cannot resolve '%s': %s", host, gai_strerror(error));
+    }
+    return KVF_OK;
+}
+
+static kvf_status listen_on(const char *address, int *fd)
+{
+    struct addrinfo *found = NULL;
+    TRY(resolve(address, &found));
+    int on = 1;
+    *fd = private_fd(socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    bool listening = *fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+                     bind(*fd, found->ai_addr, found->ai_addrlen) == 0 &&
+                     listen(*fd, SOMAXCONN) == 0;
+    int error = errno;
+    freeaddrinfo(found);
+    if (!listening) {
+        return FAIL(KVF_IO_ERROR, "cannot listen on %s: %s", address, error_text(error));
+    }
+    return KVF_OK;
+}
+
+static void answer_health(struct evhttp_request *request, void *context)
+{
+    (void)context;
+    http_reply(request, "text/plain", "ok\n", strlen("ok\n"));
+}
+
+static kvf_status start_serving(struct http_server *server, struct event_base *events)
+{
+    server->http = evhttp_new(events);
+    struct evconnlistener *listener =
+        server->http ? evconnlistener_new(events, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, server->fd)
+                     : NULL;
+    if (!listener) {
+        return FAIL_NO_MEMORY();
+    }
+    if (!evhttp_bind_listener(server->http, listener)) {
+        evconnlistener_free(listener);
+        return FAIL_NO_MEMORY();
+    }
+    evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
+    evhttp_set_max_headers_size(server->http, MAX_REQUEST_BYTES);
+    evhttp_set_max_body_size(server->http, MAX_REQUEST_BYTES);
+    evhttp_set_timeout(server->http, IDLE_TIMEOUT_SECONDS);
+    return http_route(server, "/health", answer_health, NULL);
+}
+
+kvf_status http_open(struct event_base *events, const char *address, struct http_server **server)
+{
+    struct http_server *opened = calloc(1, sizeof *opened);
+    if (!opened) {
+        return FAIL_NO_MEMORY();
+    }
+    opened->fd = -1;
+    kvf_status status = listen_on(address, &opened->fd);
+    if (status == KVF_OK) {
+        status = start_serving(opened, events);
+    }
+    if (status != KVF_OK) {
+        http_close(opened);
+        return status;
+    }
+    *server = opened;
+    return KVF_OK;
+}
+
+kvf_status http_route(struct http_server *server, const char *path,
+                      void (*handle)(struct evhttp_request *, void *), void *context)
+{
+    return evhttp_set_cb(server->http, path, handle, context) == 0 ? KVF_OK : FAIL_NO_MEMORY();
+}
+
+uint16_t http_port(const struct http_server *server)
+{
+    struct sockaddr_in6 address = {0}; // the port lies at the same place for IPv4
+    socklen_t length = sizeof address;
+    getsockname(server->fd, (struct sockaddr *)&address, &length);
+    return ntohs(address.sin6_port);
+}
+
+void http_reply(struct evhttp_request *request, const char *content_type, const void *body,
+                size_t body_bytes)
+{
+    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", content_type);
+    if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD) {
+        evbuffer_add(evhttp_request_get_output_buffer(request), body, body_bytes);
+    }
+    evhttp_send_reply(request, HTTP_OK, "OK", NULL);
+}
+
+void http_close(struct http_server *server)
+{
+    if (!server) {
+        return;
+    }
+    if (server->http) {
+        evhttp_free(server->http);
+    }
+    close_fd(&server->fd);
+    free(server);
+}

@@ -1,0 +1,24 @@
+// What this machine, or the container around us, offers.
+#ifndef KVFERRY_BASE_MACHINE_H
+#define KVFERRY_BASE_MACHINE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    MAX_NUMA_NODES = 64
+};
+
+// Physical memory, or the control group's limit if that is lower.
+uint64_t machine_memory_bytes(void);
+
+// The processors that this thread may run on.
+uint32_t machine_processor_count(void);
+
+// A bit for each NUMA node from which we may allocate; 0 if the kernel does not say.
+uint64_t machine_numa_nodes(void);
+
+// Faults in a shared mapping, writable, without changing its bytes.
+void populate_memory(void *memory, size_t size_bytes);
+
+#endif

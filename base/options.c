@@ -1,0 +1,164 @@
+#include "base/options.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/status.h"
+#include "base/text.h"
+
+enum {
+    NAME_BYTES = 64,
+    MAX_FLAGS = 64
+};
+
+static kvf_status list_add(struct text_list *list, const char *item)
+{
+    if (list->count == MAX_LIST_ITEMS) {
+        return FAIL(KVF_INVALID, "more than %d values", MAX_LIST_ITEMS);
+    }
+    list->items[list->count++] = item;
+    return KVF_OK;
+}
+
+static kvf_status parse_switch(const char *text, bool *value)
+{
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcasecmp(text, words[i]) == 0) {
+            *value = i % 2 == 1;
+            return KVF_OK;
+        }
+    }
+    return FAIL(KVF_INVALID, "'%s' is neither true nor false", text);
+}
+
+static kvf_status set_value(const struct flag *flag, const char *text, void *value)
+{
+    if (*text == '\0') {
+        return FAIL(KVF_INVALID, "the value is empty");
+    }
+    switch (flag->kind) {
+    case OPTION_SWITCH:
+        return parse_switch(text, value);
+    case OPTION_TEXT:
+        *(const char **)value = text;
+        return KVF_OK;
+    case OPTION_LIST:
+        return list_add(value, text);
+    case OPTION_SIZE:
+        TRY(parse_size(text, value));
+        return *(uint64_t *)value > 0 ? KVF_OK : FAIL(KVF_INVALID, "the size must be above 0");
+    case OPTION_COUNT:
+        return parse_count(text, value);
+    }
+    return KVF_INVALID;
+}
+
+static kvf_status split_list(const char *text, struct text_list *list)
+{
+    list->storage = strdup(text);
+    if (!list->storage) {
+        return FAIL_NO_MEMORY();
+    }
+    char *rest = NULL;
+    for (char *item = strtok_r(list->storage, ":", &rest); item;
+         item = strtok_r(NULL, ":", &rest)) {
+        TRY(list_add(list, item));
+    }
+    return KVF_OK;
+}
+
+static kvf_status read_variable(const struct flag *flag, void *value)
+{
+    char name[NAME_BYTES];
+    snprintf(name, sizeof name, "KVFERRY_%s", flag->name);
+    for (char *letter = name; *letter; letter++) {
+        *letter = (char)(*letter == '-' ? '_' : toupper((unsigned char)*letter));
+    }
+    const char *text = getenv(name);
+    if (!text || *text == '\0') {
+        return KVF_OK;
+    }
+    kvf_status status =
+        flag->kind == OPTION_LIST ? split_list(text, value) : set_value(flag, text, value);
+    return status == KVF_OK ? KVF_OK : FAIL(status, "%s: %s", name, kvf_last_error());
+}
+
+static const struct flag *find_flag(const struct flag *flags, const char *word)
+{
+    size_t length = strcspn(word, "=");
+    const struct flag *similar = NULL;
+    const char *name = word + strspn(word, "-");
+    size_t name_length = length - (size_t)(name - word);
+    for (const struct flag *flag = flags; flag->name; flag++) {
+        if (name == word + 2 && strlen(flag->name) == name_length &&
+            strncmp(flag->name, name, name_length) == 0) {
+            return flag;
+        }
+        if (strncasecmp(flag->name, name, 3) == 0 &&
+            (!similar || strlen(flag->name) == name_length)) {
+            similar = flag;
+        }
+    }
+    if (similar) {
+        set_last_error("unknown flag %.*s: did you mean --%s?", (int)length, word, similar->name);
+    } else {
+        set_last_error("unknown flag %.*s", (int)length, word);
+    }
+    return NULL;
+}
+
+// Moves `*word` on if the value is the next word.
+static kvf_status read_flag(const struct flag *flag, const char *const **word, void *value)
+{
+    const char *equals = strchr(**word, '=');
+    const char *next = (*word)[1];
+    const char *text = "true";
+    if (equals) {
+        text = equals + 1;
+    } else if (flag->kind != OPTION_SWITCH) {
+        if (!next || strncmp(next, "--", 2) == 0) {
+            return FAIL(KVF_INVALID, "--%s needs a value: %s", flag->name, flag->value_name);
+        }
+        text = *++*word;
+    }
+    kvf_status status = set_value(flag, text, value);
+    return status == KVF_OK ? KVF_OK : FAIL(status, "--%s: %s", flag->name, kvf_last_error());
+}
+
+kvf_status options_parse(const struct flag *flags, const char *const *arguments, void *values,
+                         struct text_list *operands)
+{
+    bool given[MAX_FLAGS] = {false};
+    for (const char *const *word = arguments; word && *word; word++) {
+        if (**word != '-') {
+            TRY(operands ? list_add(operands, *word)
+                         : FAIL(KVF_INVALID, "unexpected argument '%s'", *word));
+            continue;
+        }
+        const struct flag *flag = find_flag(flags, *word);
+        if (!flag) {
+            return KVF_INVALID;
+        }
+        given[flag - flags] = true;
+        TRY(read_flag(flag, &word, (char *)values + flag->offset));
+    }
+    for (const struct flag *flag = flags; flag->name; flag++) {
+        if (!given[flag - flags]) {
+            TRY(read_variable(flag, (char *)values + flag->offset));
+        }
+    }
+    return KVF_OK;
+}
+
+void options_print_help(const struct flag *flags, FILE *out)
+{
+    for (const struct flag *flag = flags; flag->name; flag++) {
+        char usage[NAME_BYTES];
+        snprintf(usage, sizeof usage, "--%s %s", flag->name,
+                 flag->value_name ? flag->value_name : "");
+        fprintf(out, "  %-26s %s\n", usage, flag->help);
+    }
+}
