@@ -1,0 +1,103 @@
+#include "kvstore/config.h"
+
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "kvstore/wire.h"
+
+#define DEFAULT_RAM_BYTES (8 * GIB)
+#define MIN_RAM_BYTES MIB
+#define MIN_DRIVE_BYTES (8 * MIB)
+#define MAX_TIER_BYTES (15 * TIB) // pages are numbered in 32 bits
+
+enum {
+    DEFAULT_TIMEOUT_MS = 30 * 1000
+};
+
+#define FIELD(name) offsetof(struct store_config, name)
+
+const struct flag store_flags[] = {
+    {"socket", OPTION_TEXT, FIELD(socket_path), "PATH", "the Unix socket to serve (required)"},
+    {"ram", OPTION_SIZE, FIELD(ram_bytes), "SIZE",
+     "the RAM tier (default: 8GiB, or a quarter of memory if less)"},
+    {"disk", OPTION_LIST, FIELD(disks), "DIR", "a directory for the disk tier; one for each drive"},
+    {"disk-size", OPTION_SIZE, FIELD(disk_bytes), "SIZE", "the disk tier, over all its drives"},
+    {"metrics", OPTION_TEXT, FIELD(metrics_address), "HOST:PORT", "serve /metrics and /health"},
+    {"socket-group", OPTION_TEXT, FIELD(socket_group), "GROUP",
+     "let this group connect, and so read all KV"},
+    {"flush-timeout-ms", OPTION_COUNT, FIELD(flush_timeout_ms), "N",
+     "how long to go on writing when told to stop (default: 30000)"},
+    {"stall-timeout-ms", OPTION_COUNT, FIELD(stall_timeout_ms), "N",
+     "give up a drive that is silent for this long (default: 30000)"},
+    {"discard-unknown-format", OPTION_SWITCH, FIELD(discard_unknown_format), NULL,
+     "empty a --disk that has another format version"},
+    {"no-io-uring", OPTION_SWITCH, FIELD(no_io_uring), NULL, "read and write with threads"},
+    {"log-level", OPTION_TEXT, FIELD(log_level), "LEVEL", "debug, info, warning or error"},
+    {0},
+};
+
+static kvf_status check_ram(struct store_config *config)
+{
+    uint64_t memory_bytes = machine_memory_bytes();
+    if (config->ram_bytes == 0) {
+        config->ram_bytes = MIN(DEFAULT_RAM_BYTES, round_down(memory_bytes / 4, 2 * MIB));
+    }
+    if (config->ram_bytes < MIN_RAM_BYTES) {
+        return FAIL(KVF_INVALID, "--ram is %s, and the least is %s: did you leave out the unit?",
+                    format_size(config->ram_bytes).text, format_size(MIN_RAM_BYTES).text);
+    }
+    if (config->ram_bytes >= MIN(memory_bytes, MAX_TIER_BYTES)) {
+        return FAIL(KVF_INVALID, "--ram is %s, but this machine or container has only %s",
+                    format_size(config->ram_bytes).text, format_size(memory_bytes).text);
+    }
+    return KVF_OK;
+}
+
+static kvf_status check_disks(const struct store_config *config)
+{
+    if (config->disks.count == 0) {
+        return config->disk_bytes == 0 ? KVF_OK : FAIL(KVF_INVALID, "--disk-size needs a --disk");
+    }
+    if (config->disk_bytes == 0) {
+        return FAIL(KVF_INVALID, "--disk needs a --disk-size, such as 100GiB");
+    }
+    uint64_t drive_bytes = config->disk_bytes / config->disks.count;
+    if (drive_bytes < MIN_DRIVE_BYTES || drive_bytes > MAX_TIER_BYTES) {
+        return FAIL(KVF_INVALID, "--disk-size gives each --disk %s, and that must be from %s to %s",
+                    format_size(drive_bytes).text, format_size(MIN_DRIVE_BYTES).text,
+                    format_size(MAX_TIER_BYTES).text);
+    }
+    return KVF_OK;
+}
+
+kvf_status store_config_read(const char *const *arguments, const char *socket_path,
+                             struct store_config *config)
+{
+    *config = (struct store_config){.flush_timeout_ms = DEFAULT_TIMEOUT_MS,
+                                    .stall_timeout_ms = DEFAULT_TIMEOUT_MS};
+    TRY(options_parse(store_flags, arguments, config, NULL));
+    if (socket_path) {
+        config->socket_path = socket_path;
+    }
+    struct sockaddr_un address;
+    TRY(wire_address(config->socket_path, &address));
+    if (config->flush_timeout_ms > UINT32_MAX || config->stall_timeout_ms > UINT32_MAX ||
+        config->stall_timeout_ms == 0) {
+        return FAIL(KVF_INVALID,
+                    "--flush-timeout-ms and --stall-timeout-ms go up to %u, and the "
+                    "second must be above 0",
+                    UINT32_MAX);
+    }
+    TRY(check_ram(config));
+    TRY(check_disks(config));
+    return config->log_level ? log_set_level(config->log_level) : KVF_OK;
+}
+
+void store_config_free(struct store_config *config)
+{
+    free(config->disks.storage);
+    config->disks = (struct text_list){0};
+}

@@ -1,0 +1,29 @@
+// The flags of `kvferry store`, which an embedded store takes too.
+#ifndef KVFERRY_KVSTORE_CONFIG_H
+#define KVFERRY_KVSTORE_CONFIG_H
+
+#include "base/options.h"
+
+// Its text points into the arguments that it was read from.
+struct store_config {
+    const char *socket_path;
+    const char *socket_group;
+    const char *metrics_address;
+    const char *log_level;
+    uint64_t ram_bytes;
+    struct text_list disks;
+    uint64_t disk_bytes; // over all drives
+    uint64_t flush_timeout_ms;
+    uint64_t stall_timeout_ms;
+    bool discard_unknown_format;
+    bool no_io_uring;
+};
+
+extern const struct flag store_flags[];
+
+// `socket_path`, if not NULL, takes the place of --socket. Free the config whatever is returned.
+kvf_status store_config_read(const char *const *arguments, const char *socket_path,
+                             struct store_config *config);
+void store_config_free(struct store_config *config);
+
+#endif

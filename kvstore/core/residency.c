@@ -1,0 +1,175 @@
+#include "kvstore/core/residency.h"
+
+#include "base/util.h"
+
+static const uint8_t has_room_flags[TIERS] = {SHARD_HAS_RAM, SHARD_HAS_DISK};
+static const uint8_t readable_flag[TIERS] = {SHARD_IN_RAM, SHARD_ON_DISK};
+
+// Under full attention a chunk is of no use without its parent, so a parent outlives its children.
+// It may leave RAM before them only if the disk has it, which lets a prefix larger than RAM stream.
+static enum rank rank_in(const struct chunk *chunk, enum tier tier)
+{
+    enum tier other = tier == TIER_RAM ? TIER_DISK : TIER_RAM;
+    bool backed_by_disk = tier == TIER_RAM && chunk->whole_in[TIER_DISK];
+    bool unwritten = tier == TIER_RAM && chunk->awaits_disk;
+    if (!chunk->in_tier[tier] || chunk->pins > 0 || unwritten ||
+        (chunk->holds > 0 && !backed_by_disk)) {
+        return RANK_KEPT;
+    }
+    if (chunk->space->full_groups != 0) {
+        if (chunk->children_in[tier] > 0) {
+            return backed_by_disk ? RANK_LAST_RESORT : RANK_KEPT;
+        }
+        if (chunk->children_in[other] > 0 && !chunk->whole_in[other]) {
+            return RANK_LAST_RESORT;
+        }
+    }
+    return chunk->superseded ? RANK_SUPERSEDED : RANK_LEAF;
+}
+
+static void update_ranks(struct store *store, const struct chunk *chunk)
+{
+    uint32_t id = index_chunk_id(&store->index, chunk);
+    for (enum tier tier = 0; tier < TIERS; tier++) {
+        policy_update(&store->policies[tier], id, rank_in(chunk, tier), chunk->last_use);
+    }
+}
+
+void residency_free(struct store *store, struct chunk *chunk, struct shard *shard, enum tier tier)
+{
+    if (!(shard->flags & has_room_flags[tier])) {
+        return;
+    }
+    if (tier == TIER_RAM) {
+        extents_give(&store->pool.extents, shard->first_page[tier], shard->page_count);
+    } else {
+        disk_free_shard(&store->disk, shard);
+    }
+    chunk->space->pages[tier] -= shard->page_count;
+    shard->flags &= (uint8_t)~has_room_flags[tier];
+    if (!(shard->flags & SHARD_READABLE)) {
+        shard->flags |= SHARD_DEAD;
+    }
+}
+
+static void remove_dead_shards(struct store *store, struct chunk *chunk)
+{
+    for (uint32_t *link = &chunk->first_shard; *link != 0;) {
+        uint32_t id = *link;
+        struct shard *shard = index_shard(&store->index, id);
+        if (!(shard->flags & SHARD_DEAD)) {
+            link = &shard->next;
+            continue;
+        }
+        residency_free(store, chunk, shard, TIER_RAM);
+        residency_free(store, chunk, shard, TIER_DISK);
+        *link = shard->next;
+        arena_give(&store->index.shards, id);
+    }
+}
+
+static void summarise(struct store *store, struct chunk *chunk)
+{
+    uint32_t in_any = 0;
+    uint32_t in_all = UINT32_MAX;
+    FOR_EACH_SHARD(shard, &store->index, chunk) {
+        if (!(shard->flags & SHARD_DEAD)) {
+            in_any |= shard->flags;
+            in_all &= shard->flags;
+        }
+    }
+    struct chunk *parent = index_chunk(&store->index, chunk->parent);
+    ASSERT(parent != NULL);
+    bool moved = false;
+    for (enum tier tier = 0; tier < TIERS; tier++) {
+        bool in_tier = (in_any & has_room_flags[tier]) != 0;
+        moved |= in_tier != chunk->in_tier[tier];
+        parent->children_in[tier] += (uint32_t)in_tier - chunk->in_tier[tier];
+        chunk->in_tier[tier] = in_tier;
+        chunk->whole_in[tier] = in_tier && (in_all & readable_flag[tier]);
+    }
+    if (moved) {
+        update_ranks(store, parent);
+    }
+    chunk->covered = index_covered_groups(&store->index, chunk, SHARD_READABLE);
+    chunk->covered_in_ram =
+        in_any & SHARD_IN_RAM ? index_covered_groups(&store->index, chunk, SHARD_IN_RAM) : 0;
+}
+
+void residency_refresh(struct store *store, struct chunk *chunk)
+{
+    if (chunk->space) {
+        if (chunk->pins == 0) {
+            remove_dead_shards(store, chunk);
+        }
+        summarise(store, chunk);
+        if (!chunk->in_tier[TIER_RAM]) {
+            disk_dequeue(&store->disk, chunk);
+        }
+        update_ranks(store, chunk);
+        if (chunk->first_shard == 0 && chunk->pins == 0) {
+            store->has_unused_spaces |= chunk->space->chunk_count == 1;
+            index_detach(&store->index, chunk);
+        }
+    }
+    index_collect(&store->index, chunk);
+}
+
+void residency_pin(struct store *store, struct chunk *chunk)
+{
+    if (chunk->pins++ == 0) {
+        update_ranks(store, chunk);
+    }
+}
+
+void residency_unpin(struct store *store, struct chunk *chunk)
+{
+    ASSERT(chunk->pins > 0);
+    chunk->pins--;
+    residency_refresh(store, chunk);
+}
+
+bool residency_evict(struct store *store, enum tier tier)
+{
+    struct chunk *victim = index_chunk(&store->index, policy_victim(&store->policies[tier]));
+    if (!victim) {
+        return false;
+    }
+    store->counters.evictions[tier]++;
+    store->counters.unwritten_chunks += tier == TIER_RAM && victim->queued_ns != 0;
+    if (tier == TIER_DISK) {
+        disk_unrecord(store, victim);
+    }
+    FOR_EACH_SHARD(shard, &store->index, victim) {
+        residency_free(store, victim, shard, tier);
+    }
+    residency_refresh(store, victim);
+    return true;
+}
+
+bool residency_take_ram(struct store *store, struct chunk *chunk, struct shard *shard,
+                        int numa_node)
+{
+    ASSERT(chunk->pins > 0 && !(shard->flags & SHARD_HAS_RAM));
+    while (!pool_take(&store->pool, shard->page_count, numa_node, &shard->first_page[TIER_RAM])) {
+        if (!residency_evict(store, TIER_RAM)) {
+            return false;
+        }
+    }
+    chunk->space->pages[TIER_RAM] += shard->page_count;
+    return true;
+}
+
+bool residency_kill(struct store *store, struct chunk *chunk, uint32_t spared_flags)
+{
+    bool was_readable = false;
+    disk_unrecord(store, chunk);
+    FOR_EACH_SHARD(shard, &store->index, chunk) {
+        if (!(shard->flags & (spared_flags | SHARD_DEAD))) {
+            was_readable |= (shard->flags & SHARD_READABLE) != 0;
+            shard->flags |= SHARD_DEAD;
+        }
+    }
+    residency_refresh(store, chunk);
+    return was_readable;
+}

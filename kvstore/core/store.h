@@ -1,0 +1,127 @@
+// The store without its socket: it takes messages, and leaves replies in each session's output.
+// One thread owns all of it. Only the drives have threads of their own.
+#ifndef KVFERRY_KVSTORE_CORE_STORE_H
+#define KVFERRY_KVSTORE_CORE_STORE_H
+
+#include "base/metrics.h"
+#include "kvstore/config.h"
+#include "kvstore/core/holds.h"
+#include "kvstore/core/index.h"
+#include "kvstore/core/policy.h"
+#include "kvstore/core/pool.h"
+#include "kvstore/core/purge_rules.h"
+#include "kvstore/core/tickets.h"
+#include "kvstore/disk/tier.h"
+#include "kvstore/wire.h"
+
+enum miss_reason {
+    MISS_ABSENT,
+    MISS_INCOMPLETE,
+    MISS_EVICTED,
+    MISS_CORRUPT,
+    MISS_DISK_ERROR,
+    MISS_NO_ROOM,
+    MISS_TIMEOUT,
+    MISS_REASONS,
+};
+
+enum drop_reason {
+    DROP_NO_ROOM,
+    DROP_PURGED,
+    DROP_TIMEOUT,
+    DROP_ABANDONED,
+    DROP_REASONS
+};
+
+enum timed_operation {
+    TIMED_LOOKUP,
+    TIMED_FETCH_RAM,
+    TIMED_FETCH_DISK,
+    TIMED_LOAD,
+    TIMED_STORE,
+    TIMED_DISK_READ,
+    TIMED_DISK_WRITE,
+    TIMED_COMMIT,
+    TIMED_OPERATIONS,
+};
+
+// report.c says what each one means.
+struct counters {
+    uint64_t lookups;
+    uint64_t lookup_tokens;
+    uint64_t matched_tokens;
+    uint64_t hits[TIERS];
+    uint64_t hit_tokens[TIERS];
+    uint64_t read_bytes[TIERS];
+    uint64_t written_bytes[TIERS];
+    uint64_t evictions[TIERS];
+    uint64_t misses[MISS_REASONS];
+    uint64_t dropped_stores[DROP_REASONS];
+    uint64_t unwritten_chunks;
+    uint64_t checksum_failures;
+    uint64_t disk_errors;
+    uint64_t purged_chunks;
+    uint64_t protocol_errors;
+    struct histogram durations[TIMED_OPERATIONS];
+};
+
+// One client, as the core sees it.
+struct session {
+    struct buffer output;
+    void (*on_output)(struct session *session); // there is something new to send
+    int passed_fd;                              // to go with the output, or -1; not owned
+    bool greeted;
+    bool has_pool;
+    LIST_HEAD(, ticket) tickets;
+    uint32_t ticket_count;
+    uint64_t overdue_pages;     // still claimed by tickets past their deadline
+    uint64_t seen_write_errors; // by its last flush
+};
+
+struct store {
+    uint64_t epoch;
+    uint64_t started_ns;
+    uint64_t use_clock; // orders the uses of chunks
+    uint32_t session_count;
+    bool has_unused_spaces;
+    struct pool pool;
+    struct index index;
+    struct catalog catalog;
+    struct policy policies[TIERS];
+    struct purge_rules purges;
+    struct tickets tickets;
+    struct holds holds;
+    struct disk_tier disk;
+    struct counters counters;
+};
+
+// The drives signal the eventfd `wakeup_fd` when store_advance has work.
+kvf_status store_open(const struct store_config *config, int wakeup_fd, struct store **store);
+void store_close(struct store *store);
+
+void store_begin_session(struct store *store, struct session *session);
+
+// False, with kvf_last_error set, for a message that no sound client sends.
+bool store_handle(struct store *store, struct session *session, struct message *message);
+
+// The client hears no more, but may still touch the memory of the tickets that it was granted.
+void store_silence_session(struct store *store, struct session *session);
+
+// The client can touch the pool no more.
+void store_end_session(struct store *store, struct session *session);
+
+// Call after any event. Returns when to call it again if there is none.
+uint64_t store_advance(struct store *store);
+
+// For the handlers: a reply with a body, and one that failed with kvf_last_error as its text.
+void session_reply(struct session *session, enum message_type type, uint64_t id, const void *body,
+                   size_t body_bytes);
+void session_refuse(struct session *session, enum message_type type, uint64_t id,
+                    kvf_status status);
+
+// The handlers that have files of their own. They return false for a malformed message.
+bool handle_lookup(struct store *store, struct session *session, struct message *message);
+bool handle_outcome(struct store *store, struct session *session, struct message *message);
+bool handle_purge(struct store *store, struct session *session, struct message *message);
+
+#endif

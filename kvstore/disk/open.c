@@ -1,0 +1,262 @@
+// Opens the drives and reads their indexes back into the store.
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/digest.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "kvstore/core/residency.h"
+
+struct recovery {
+    struct store *store;
+    struct drive *drive;
+    uint32_t next_page; // all before it is in use, or has been given to the allocator
+    uint64_t unusable_count;
+};
+
+kvf_status disk_tier_claim(struct disk_tier *disk, const struct store_config *config)
+{
+    TAILQ_INIT(&disk->queue);
+    TAILQ_INIT(&disk->writes);
+    disk->write_due_ns = NO_DEADLINE;
+    disk->stall_timeout_ns = config->stall_timeout_ms * NS_PER_MS;
+    disk->drives = calloc(config->disks.count + 1, sizeof *disk->drives);
+    if (!disk->drives) {
+        return FAIL_NO_MEMORY();
+    }
+    for (size_t i = 0; i < config->disks.count; i++) {
+        TRY(make_directories(config->disks.items[i]));
+        struct directory *directory = &disk->drives[disk->drive_count++].directory;
+        TRY(directory_claim(directory, config->disks.items[i]));
+        if (directory->state == DIRECTORY_FOREIGN && !config->discard_unknown_format) {
+            return FAIL(KVF_UNSUPPORTED,
+                        "%s. It was left as it is: name another directory, or "
+                        "pass --discard-unknown-format to empty it",
+                        kvf_last_error());
+        }
+    }
+    return KVF_OK;
+}
+
+static uint32_t page_count_of(const struct drive *drive)
+{
+    return (uint32_t)(drive->directory.data_bytes / PAGE_BYTES);
+}
+
+static uint8_t number_of(const struct recovery *recovery)
+{
+    return (uint8_t)(recovery->drive - recovery->store->disk.drives);
+}
+
+static kvf_status recover_purge(void *context, const struct purge_rule *rule)
+{
+    return purge_rules_add(&((struct recovery *)context)->store->purges, rule);
+}
+
+static kvf_status recover_space(void *context, const struct namespace_shape *shape,
+                                const char *description)
+{
+    struct recovery *recovery = context;
+    struct space *space = catalog_add(&recovery->store->catalog, shape, description);
+    if (!space) {
+        return FAIL_NO_MEMORY();
+    }
+    space->recorded_drives |= 1U << number_of(recovery);
+    return KVF_OK;
+}
+
+static bool is_usable(const struct recovery *recovery, const struct run_record *record,
+                      const struct space *space)
+{
+    uint64_t end_page = record->first_page;
+    for (const struct recorded_shard *shard = record->shards;
+         shard < record->shards + record->shard_count; shard++) {
+        struct shard_run run = {.group = shard->group,
+                                .first_head = shard->head,
+                                .head_count = 1,
+                                .first_layer = shard->first_layer,
+                                .layer_count = shard->layer_count,
+                                .token_count = record->token_count};
+        if (shard->page_count == 0 || !shape_holds(&space->shape, &run)) {
+            return false;
+        }
+        end_page += shard->page_count;
+    }
+    return record->first_page >= recovery->next_page &&
+           end_page <= page_count_of(recovery->drive) &&
+           !digest_equal(&record->key, &record->parent) &&
+           index_has_room(&recovery->store->index, 1, record->shard_count);
+}
+
+static void free_up_to(struct recovery *recovery, uint32_t page)
+{
+    extents_give(&recovery->drive->extents, recovery->next_page, page - recovery->next_page);
+    recovery->next_page = page;
+}
+
+static void add_shards(struct recovery *recovery, struct chunk *chunk,
+                       const struct run_record *record)
+{
+    free_up_to(recovery, record->first_page);
+    for (uint32_t i = 0; i < record->shard_count; i++) {
+        const struct recorded_shard *recorded = &record->shards[i];
+        struct shard shard = {
+            .page_count = recorded->page_count,
+            .first_page[TIER_DISK] = recovery->next_page,
+            .head = recorded->head,
+            .first_layer = recorded->first_layer,
+            .layer_count = recorded->layer_count,
+            .group = (uint8_t)recorded->group,
+            .drive = number_of(recovery),
+            .flags = SHARD_ON_DISK | (i == 0 ? SHARD_RECORDED : 0),
+        };
+        index_add_shard(&recovery->store->index, chunk, shard);
+        recovery->next_page += shard.page_count;
+        chunk->space->pages[TIER_DISK] += shard.page_count;
+    }
+    recovery->drive->record_count++;
+    recovery->drive->shard_count += record->shard_count;
+}
+
+static kvf_status recover_run(void *context, uint32_t first_page, const struct run_record *record)
+{
+    struct recovery *recovery = context;
+    struct store *store = recovery->store;
+    struct space *space = record ? catalog_find(&store->catalog, &record->namespace_id) : NULL;
+    bool is_purged =
+        record && record->generation <
+                      purge_rules_latest(&store->purges, &record->namespace_id, &record->origin);
+    struct chunk *chunk = space && !is_purged && is_usable(recovery, record, space)
+                              ? index_add(&store->index, &record->key)
+                              : NULL;
+    if (chunk && !chunk->space) {
+        index_attach(&store->index, chunk, space, &record->parent, record->token_count);
+        chunk->origin = record->origin;
+    }
+    if (!chunk || chunk->space != space) {
+        recovery->unusable_count += !is_purged;
+        changes_delete_run(&recovery->drive->changes, first_page);
+        return KVF_OK;
+    }
+    add_shards(recovery, chunk, record);
+    chunk->last_use = MAX(chunk->last_use, record->last_use);
+    store->use_clock = MAX(store->use_clock, record->last_use);
+    return KVF_OK;
+}
+
+static kvf_status read_rules_and_spaces(struct store *store, struct drive *drive)
+{
+    struct recovery recovery = {.store = store, .drive = drive};
+    struct record_visitor visitor = {&recovery, .purge = recover_purge, .space = recover_space};
+    TRY(records_open(&drive->records, &drive->directory, true));
+    return records_visit(&drive->records, &visitor);
+}
+
+static kvf_status open_files(struct store *store, struct drive *drive, uint64_t budget_bytes)
+{
+    TRY(directory_prepare(&drive->directory, budget_bytes));
+    TRY(extents_open(&drive->extents, page_count_of(drive), page_count_of(drive)));
+    kvf_status status = read_rules_and_spaces(store, drive);
+    if (status != KVF_CORRUPT) {
+        return status;
+    }
+    LOG_WARNING("%s. The drive starts empty", kvf_last_error());
+    records_close(&drive->records);
+    unlink(directory_index_path(&drive->directory).text);
+    struct space *space;
+    LIST_FOREACH(space, &store->catalog, link) {
+        space->recorded_drives &= ~(1U << (drive - store->disk.drives));
+    }
+    return read_rules_and_spaces(store, drive);
+}
+
+static kvf_status read_runs(struct store *store, struct drive *drive)
+{
+    struct recovery recovery = {.store = store, .drive = drive};
+    struct record_visitor visitor = {&recovery, .run = recover_run};
+    index_expect(&store->index, store->index.chunks.count + records_run_count(&drive->records));
+    kvf_status status = records_visit(&drive->records, &visitor);
+    if (status != KVF_OK) {
+        return FAIL(status, "%s. Remove %s to start that drive empty", kvf_last_error(),
+                    directory_index_path(&drive->directory).text);
+    }
+    free_up_to(&recovery, page_count_of(drive));
+    if (recovery.unusable_count > 0) {
+        LOG_WARNING("dropped %" PRIu64 " records of %s that were damaged or lay beyond --disk-size",
+                    recovery.unusable_count, drive->directory.path.text);
+    }
+    return KVF_OK;
+}
+
+// Children first, for the most part: a parent that has one never enters the eviction order.
+static void rank_chunks(struct store *store)
+{
+    for (uint32_t id = store->index.chunks.next_unused - 1; id > 0; id--) {
+        struct chunk *chunk = index_chunk(&store->index, id);
+        if (chunk->space) {
+            residency_refresh(store, chunk);
+        }
+    }
+    store->has_unused_spaces = true;
+}
+
+// A drive that was away during a purge learns of it from the others.
+static void share_purges(struct store *store)
+{
+    const struct purge_rule *rules = store->purges.sorted.data;
+    size_t count = BUFFER_COUNT(store->purges.sorted, struct purge_rule);
+    for (size_t i = 0; i < count && store->disk.drive_count > 1; i++) {
+        disk_record_purge(&store->disk, &rules[i]);
+    }
+}
+
+static kvf_status start_threads(struct disk_tier *disk, bool wants_io_uring, int wakeup_fd)
+{
+    for (struct drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
+        int refusal = 0;
+        TRY(drive_io_open(drive->directory.data_fd, &drive->records, wants_io_uring, wakeup_fd,
+                          &drive->io, &refusal));
+        if (refusal != 0) {
+            LOG_WARNING("io_uring was refused (%s): using threads for the disk instead",
+                        error_text(refusal));
+            wants_io_uring = false;
+        }
+        drive->uses_io_uring = wants_io_uring;
+        if (!drive->directory.has_direct_io) {
+            LOG_WARNING("%s has no O_DIRECT: going through the page cache instead",
+                        drive->directory.path.text);
+        }
+    }
+    return KVF_OK;
+}
+
+kvf_status disk_tier_open(struct store *store, const struct store_config *config, int wakeup_fd)
+{
+    struct disk_tier *disk = &store->disk;
+    for (uint32_t i = 0; i < disk->drive_count; i++) {
+        TRY(open_files(store, &disk->drives[i], config->disk_bytes / disk->drive_count));
+    }
+    for (uint32_t i = 0; i < disk->drive_count; i++) {
+        TRY(read_runs(store, &disk->drives[i]));
+    }
+    rank_chunks(store);
+    share_purges(store);
+    return start_threads(disk, !config->no_io_uring, wakeup_fd);
+}
+
+void disk_tier_close(struct disk_tier *disk)
+{
+    for (uint32_t i = 0; i < disk->drive_count; i++) {
+        struct drive *drive = &disk->drives[i];
+        if (drive->io) {
+            drive_io_close(drive->io);
+        }
+        records_close(&drive->records);
+        directory_close(&drive->directory);
+        extents_close(&drive->extents);
+        buffer_free(&drive->changes);
+    }
+    free(disk->drives);
+}

@@ -1,0 +1,265 @@
+#include "kvstore/disk/records.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "base/status.h"
+#include "kvstore/core/catalog.h"
+
+_Static_assert(offsetof(struct run_record, shards) == 160 && sizeof(struct recorded_shard) == 12 &&
+                   sizeof(struct namespace_shape) == 168 && sizeof(struct purge_rule) == 40,
+               "records are part of the format");
+
+static const char *const table_names[RECORD_TABLES] = {"runs", "namespaces", "purges"};
+
+// In a buffer of changes, followed by the key and the value. An empty value deletes.
+struct change {
+    uint32_t table;
+    uint32_t key_bytes;
+    uint32_t value_bytes;
+};
+
+static kvf_status status_of(int error)
+{
+    return error < 0 ? KVF_CORRUPT : KVF_IO_ERROR; // LMDB's own errors are negative
+}
+
+static int open_tables(struct records *records, bool writable)
+{
+    MDB_txn *transaction = NULL;
+    int error = mdb_txn_begin(records->environment, NULL, writable ? 0 : MDB_RDONLY, &transaction);
+    if (error != 0) {
+        return error;
+    }
+    for (size_t i = 0; i < RECORD_TABLES && error == 0; i++) {
+        error = mdb_dbi_open(transaction, table_names[i], writable ? MDB_CREATE : 0,
+                             &records->tables[i]);
+    }
+    if (error != 0) {
+        mdb_txn_abort(transaction);
+        return error;
+    }
+    return mdb_txn_commit(transaction);
+}
+
+// Keeps the file from children that exec, and has its room set aside in case the disk fills.
+static void tend_file(const struct records *records, uint64_t reserved_bytes)
+{
+    int fd = -1;
+    mdb_env_get_fd(records->environment, &fd);
+    fcntl(fd, F_SETFD, FD_CLOEXEC);
+    posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
+    if (reserved_bytes > 0) {
+        fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)reserved_bytes);
+    }
+}
+
+kvf_status records_open(struct records *records, const struct directory *directory, bool writable)
+{
+    struct path path = directory_index_path(directory);
+    struct stat file = {0};
+    stat(path.text, &file);
+    // Only address space. It is ample because a transaction copies the pages that it changes.
+    uint64_t map_bytes = 4 * MAX(directory->index_bytes, (uint64_t)file.st_size) + 64 * MIB;
+    unsigned flags = MDB_NOSUBDIR | MDB_NOLOCK | (writable ? 0 : MDB_RDONLY);
+
+    *records = (struct records){0};
+    int error = mdb_env_create(&records->environment);
+    if (error == 0) {
+        mdb_env_set_maxdbs(records->environment, RECORD_TABLES);
+        mdb_env_set_mapsize(records->environment, round_up(map_bytes, MIB));
+        error = mdb_env_open(records->environment, path.text, flags, 0600);
+    }
+    if (error == 0) {
+        tend_file(records, directory->index_bytes / 2);
+        error = open_tables(records, writable);
+    }
+    if (error != 0) {
+        return FAIL(status_of(error), "cannot open %s: %s", path.text, mdb_strerror(error));
+    }
+    return KVF_OK;
+}
+
+void records_close(struct records *records)
+{
+    if (records->environment) {
+        mdb_env_close(records->environment);
+    }
+    records->environment = NULL;
+}
+
+uint64_t records_run_count(const struct records *records)
+{
+    MDB_txn *transaction = NULL;
+    MDB_stat statistics = {0};
+    if (mdb_txn_begin(records->environment, NULL, MDB_RDONLY, &transaction) == 0) {
+        mdb_stat(transaction, records->tables[TABLE_RUNS], &statistics);
+        mdb_txn_abort(transaction);
+    }
+    return statistics.ms_entries;
+}
+
+// Every value ends in an XXH3 of the rest. Returns the size of the rest, or 0 if it is damaged.
+static size_t verified_size(const MDB_val *value)
+{
+    uint64_t checksum = 0;
+    if (value->mv_size <= sizeof checksum) {
+        return 0;
+    }
+    size_t size = value->mv_size - sizeof checksum;
+    memcpy(&checksum, (const char *)value->mv_data + size, sizeof checksum);
+    return checksum == XXH3_64bits(value->mv_data, size) ? size : 0;
+}
+
+static size_t run_bytes(uint32_t shard_count)
+{
+    return offsetof(struct run_record, shards) + shard_count * sizeof(struct recorded_shard);
+}
+
+static kvf_status visit_run(const struct record_visitor *visitor, const MDB_val *key,
+                            const void *value, size_t size)
+{
+    uint32_t first_page = 0;
+    memcpy(&first_page, key->mv_data, MIN(key->mv_size, sizeof first_page));
+    first_page = ntohl(first_page);
+    struct run_record record;
+    bool sound = size >= run_bytes(1) && size <= sizeof record;
+    if (sound) {
+        memcpy(&record, value, size);
+        sound = size == run_bytes(record.shard_count) && record.first_page == first_page;
+    }
+    return visitor->run(visitor->context, first_page, sound ? &record : NULL);
+}
+
+static kvf_status visit_record(const struct record_visitor *visitor, enum record_table table,
+                               const MDB_val *key, const MDB_val *value)
+{
+    const char *bytes = value->mv_data; // LMDB aligns it to 2 bytes only
+    size_t size = verified_size(value);
+    struct purge_rule rule;
+    struct namespace_shape shape;
+    if (table == TABLE_RUNS) {
+        return visit_run(visitor, key, bytes, size);
+    }
+    if (table == TABLE_PURGES && size == sizeof rule) {
+        memcpy(&rule, bytes, sizeof rule);
+        return visitor->purge(visitor->context, &rule);
+    }
+    if (table == TABLE_SPACES && size > sizeof shape && bytes[size - 1] == '\0') {
+        memcpy(&shape, bytes, sizeof shape);
+        return shape_is_valid(&shape)
+                   ? visitor->space(visitor->context, &shape, bytes + sizeof shape)
+                   : KVF_OK;
+    }
+    return KVF_OK;
+}
+
+static kvf_status visit_table(const struct records *records, enum record_table table,
+                              const struct record_visitor *visitor)
+{
+    MDB_txn *transaction = NULL;
+    MDB_cursor *cursor = NULL;
+    int error = mdb_txn_begin(records->environment, NULL, MDB_RDONLY, &transaction);
+    error = error != 0 ? error : mdb_cursor_open(transaction, records->tables[table], &cursor);
+    kvf_status status = KVF_OK;
+    while (error == 0 && status == KVF_OK) {
+        MDB_val key;
+        MDB_val value;
+        error = mdb_cursor_get(cursor, &key, &value, MDB_NEXT);
+        status = error == 0 ? visit_record(visitor, table, &key, &value) : KVF_OK;
+    }
+    mdb_cursor_close(cursor);
+    mdb_txn_abort(transaction);
+    if (error != 0 && error != MDB_NOTFOUND) {
+        return FAIL(status_of(error), "cannot read the index: %s", mdb_strerror(error));
+    }
+    return status;
+}
+
+kvf_status records_visit(const struct records *records, const struct record_visitor *visitor)
+{
+    TRY(visitor->purge ? visit_table(records, TABLE_PURGES, visitor) : KVF_OK);
+    TRY(visitor->space ? visit_table(records, TABLE_SPACES, visitor) : KVF_OK);
+    return visitor->run ? visit_table(records, TABLE_RUNS, visitor) : KVF_OK;
+}
+
+// The value is `head` and then `text`, if there is any. With no `head` it is a deletion.
+static void add_change(struct buffer *changes, enum record_table table, MDB_val key, MDB_val head,
+                       const char *text)
+{
+    size_t text_bytes = text ? strlen(text) + 1 : 0;
+    size_t size = head.mv_size + text_bytes;
+    struct change change = {table, (uint32_t)key.mv_size,
+                            (uint32_t)(size > 0 ? size + sizeof(uint64_t) : 0)};
+    BUFFER_PUSH(changes, change);
+    buffer_append(changes, key.mv_data, key.mv_size);
+    buffer_append(changes, head.mv_data, head.mv_size);
+    buffer_append(changes, text, text_bytes);
+    if (size > 0 && !changes->failed) {
+        uint64_t checksum = XXH3_64bits((const char *)changes->data + changes->size - size, size);
+        BUFFER_PUSH(changes, checksum);
+    }
+}
+
+#define BYTES_OF(pointer) ((MDB_val){sizeof *(pointer), (void *)(pointer)})
+
+// Keys are big-endian, so that LMDB sorts them as the file does.
+void changes_put_run(struct buffer *changes, const struct run_record *record)
+{
+    uint32_t key = htonl(record->first_page);
+    add_change(changes, TABLE_RUNS, BYTES_OF(&key),
+               (MDB_val){run_bytes(record->shard_count), (void *)record}, NULL);
+}
+
+void changes_delete_run(struct buffer *changes, uint32_t first_page)
+{
+    uint32_t key = htonl(first_page);
+    add_change(changes, TABLE_RUNS, BYTES_OF(&key), (MDB_val){0}, NULL);
+}
+
+void changes_put_space(struct buffer *changes, const struct namespace_shape *shape,
+                       const char *description)
+{
+    add_change(changes, TABLE_SPACES, BYTES_OF(&shape->id), BYTES_OF(shape), description);
+}
+
+void changes_delete_space(struct buffer *changes, const kvf_digest *id)
+{
+    add_change(changes, TABLE_SPACES, BYTES_OF(id), (MDB_val){0}, NULL);
+}
+
+void changes_put_purge(struct buffer *changes, const struct purge_rule *rule)
+{
+    add_change(changes, TABLE_PURGES, BYTES_OF(&rule->target), BYTES_OF(rule), NULL);
+}
+
+int records_commit(struct records *records, const struct buffer *changes)
+{
+    MDB_txn *transaction = NULL;
+    int error =
+        changes->failed ? ENOMEM : mdb_txn_begin(records->environment, NULL, 0, &transaction);
+    for (size_t position = 0; position < changes->size && error == 0;) {
+        char *bytes = (char *)changes->data + position;
+        struct change change;
+        memcpy(&change, bytes, sizeof change);
+        MDB_val key = {change.key_bytes, bytes + sizeof change};
+        MDB_val value = {change.value_bytes, bytes + sizeof change + change.key_bytes};
+        MDB_dbi table = records->tables[change.table];
+        error = value.mv_size > 0 ? mdb_put(transaction, table, &key, &value, 0)
+                                  : mdb_del(transaction, table, &key, NULL);
+        error = error == MDB_NOTFOUND ? 0 : error;
+        position += sizeof change + key.mv_size + value.mv_size;
+    }
+    if (error != 0) {
+        mdb_txn_abort(transaction);
+        return error;
+    }
+    return mdb_txn_commit(transaction);
+}

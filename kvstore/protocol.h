@@ -1,0 +1,180 @@
+// What a client and the store say over the Unix socket. docs/formats.md has the conversation.
+//
+// A message is a frame and a body of `body_bytes`, a multiple of 8. A reply repeats the type and id
+// of its request. A reply whose status is not KVF_OK has text for its body, or none.
+#ifndef KVFERRY_KVSTORE_PROTOCOL_H
+#define KVFERRY_KVSTORE_PROTOCOL_H
+
+#include "kvferry.h"
+
+#define PROTOCOL_MAGIC "kvferry"
+
+enum {
+    PROTOCOL_VERSION = 1,
+    MAX_BODY_BYTES = 64 << 20,
+    MAX_DESCRIPTION_BYTES = 32 << 10,
+    MAX_GROUPS = 16,
+    MAX_HEADS = 1024,
+    MAX_LAYERS = 1024,
+    MAX_RUNS = 1024, // in one reserve or fetch
+    PAGE_BYTES = 4096,
+};
+
+enum message_type {
+    MESSAGE_HELLO = 1,   // hello_request -> hello_reply, with the pool's memfd if asked for
+    MESSAGE_LOOKUP = 2,  // lookup_request, keys -> lookup_reply, tail_places, chunk_states
+    MESSAGE_OUTCOME = 3, // lookup_outcome; no reply
+    MESSAGE_RESERVE = 4, // reserve_request, reserve_runs, description -> a uint64_t for each head:
+                         // where in the pool to write its shard, or 0 if the store has it
+    MESSAGE_PUBLISH = 5, // with a reserve's id: the key of a tail now superseded, or 0 -> nothing
+    MESSAGE_FETCH = 6,   // fetch_request, shard_runs -> fetched_pieces
+    MESSAGE_RELEASE = 7, // with a reserve's or a fetch's id, answered or not: a uint64_t for each
+                         // piece that failed its checksum; no reply
+    MESSAGE_HOLD = 8,    // hold_request, keys -> nothing
+    MESSAGE_UNHOLD = 9,  // a hold's id; no reply
+    MESSAGE_FLUSH = 10,  // nothing -> nothing
+    MESSAGE_PURGE = 11,  // its target -> how many chunks, a uint64_t
+    MESSAGE_STAT = 12,   // nothing -> JSON
+};
+
+struct frame {
+    uint32_t body_bytes;
+    uint16_t type;
+    uint16_t status;
+    uint64_t id;
+};
+
+// This message keeps its form in every version.
+struct hello_request {
+    char magic[8];
+    uint16_t lowest_version;
+    uint16_t highest_version;
+    uint32_t wants_pool;
+};
+
+struct hello_reply {
+    uint64_t version;
+    uint64_t epoch; // differs from run to run of the store
+    uint64_t pool_bytes;
+    uint64_t slab_bytes; // no shard crosses a multiple of this
+};
+
+// The first page of the pool, which only the store writes.
+struct pool_board {
+    _Atomic uint64_t generation; // of the last purge: a client stamps each store with it
+};
+
+enum tail_scope {
+    TAILS_NONE,
+    TAILS_OF_LAST,
+    TAILS_OF_ALL
+};
+
+// With tails asked for, the keys are a chain and the first is its root.
+struct lookup_request {
+    uint32_t key_count;
+    uint16_t needed_groups; // stop at the first chunk that lacks one of these
+    uint16_t tails;
+};
+
+struct lookup_reply {
+    uint32_t state_count; // for the keys before the stop, and for the key that caused it
+    uint32_t tail_count;
+};
+
+struct tail_place {
+    uint32_t parent; // index of a key
+    uint32_t token_count;
+};
+
+// A bit for each group of which every head and layer is there.
+struct chunk_state {
+    uint16_t covered;
+    uint16_t in_ram;
+    uint32_t has_shards;
+};
+
+// What the client made of a lookup, for the metrics.
+struct lookup_outcome {
+    uint32_t asked_tokens;
+    uint32_t matched_tokens;
+    uint64_t saw_shards;
+};
+
+struct group_shape {
+    uint16_t attention;
+    uint16_t head_count;
+    uint16_t layer_count;
+    uint16_t unused;
+};
+
+// All that the store needs to know of a namespace. Also a disk record.
+struct namespace_shape {
+    kvf_digest id;
+    uint32_t chunk_tokens;
+    uint32_t group_count;
+    struct group_shape groups[MAX_GROUPS];
+};
+
+// What a purge can select a chunk by, besides its namespace.
+struct origin {
+    kvf_digest salt; // of the tenant and the salt; with the namespace it gives the chain's root
+    uint64_t tenant;
+};
+
+// Some heads and layers of one group of one chunk.
+struct shard_run {
+    kvf_digest key;
+    uint16_t group;
+    uint16_t first_head;
+    uint16_t head_count;
+    uint16_t first_layer;
+    uint16_t layer_count;
+    uint16_t token_count;
+    uint32_t counted_tokens; // for the metrics: not 0 in just one run of a chunk, over all ranks
+};
+
+struct reserve_run {
+    struct shard_run run;
+    kvf_digest parent;
+    uint64_t shard_bytes;
+};
+
+struct fetch_request {
+    uint32_t run_count;
+    uint32_t timeout_ms;
+    int32_t numa_node; // where new room should lie, or -1
+    uint32_t waits_for_disk;
+};
+
+struct reserve_request {
+    struct fetch_request common;
+    struct namespace_shape shape;
+    struct origin origin;
+    uint64_t generation;
+};
+
+// Layers `first_layer` and on are to be read from the shard at `offset`.
+struct fetched_piece {
+    uint64_t offset;
+    uint32_t shard_bytes;
+    uint16_t run;
+    uint16_t head;
+    uint16_t shard_first_layer;
+    uint16_t shard_layer_count;
+    uint16_t first_layer;
+    uint16_t layer_count;
+};
+
+struct hold_request {
+    uint64_t id;
+    uint32_t key_count;
+    uint32_t lease_ms;
+};
+
+struct origin origin_of(const char *tenant, const char *salt);
+
+// A purge's target is a namespace's id, an origin's salt, all zeros for everything, or this.
+kvf_digest purge_target_of_tenant(uint64_t tenant);
+
+#endif
