@@ -1,0 +1,53 @@
+#include "connectors/client/match.h"
+
+#include "base/util.h"
+
+uint32_t matcher_reach(const struct matcher *matcher, uint32_t end_token)
+{
+    uint32_t tokens =
+        (uint32_t)round_down(MIN(end_token, matcher->most_tokens), matcher->token_multiple);
+    // A snapshot of state is good for the token at which it was taken, and for no other.
+    bool misses_state =
+        matcher->space->groups_with[KVF_ATTENTION_STATE] != 0 && tokens != end_token;
+    bool ends_before = tokens <= round_down(end_token - 1, matcher->space->shape.chunk_tokens);
+    return misses_state || ends_before ? 0 : tokens;
+}
+
+// The groups that a prefix of `tokens` needs from a chunk.
+static uint16_t needed_groups(const kvf_namespace *space, uint32_t chunk, uint32_t tokens)
+{
+    uint32_t chunk_end = (chunk + 1) * space->shape.chunk_tokens;
+    uint16_t needed = space->groups_with[KVF_ATTENTION_FULL];
+    needed |= chunk_end >= tokens ? space->groups_with[KVF_ATTENTION_STATE] : 0;
+    for (uint32_t i = 0; i < space->shape.group_count; i++) {
+        const struct group *group = &space->groups[i];
+        if (group->attention == KVF_ATTENTION_SLIDING && chunk_end > window_start(group, tokens)) {
+            needed |= (uint16_t)(1U << i);
+        }
+    }
+    return needed;
+}
+
+void matcher_offer(struct matcher *matcher, uint32_t end_token, struct chunk_state state)
+{
+    uint32_t tokens = matcher_reach(matcher, end_token);
+    if (tokens <= matcher->best.tokens) {
+        return;
+    }
+    uint32_t chunk_tokens = matcher->space->shape.chunk_tokens;
+    uint32_t last = (end_token - 1) / chunk_tokens;
+    uint32_t ram_tokens = 0;
+    for (uint32_t chunk = last + 1; chunk-- > 0;) {
+        struct chunk_state held = chunk == last ? state : matcher->chain[chunk];
+        uint16_t needed = needed_groups(matcher->space, chunk, tokens);
+        if ((held.covered & needed) != needed) {
+            return;
+        }
+        if ((held.in_ram & needed) == needed) {
+            ram_tokens += MIN(chunk_tokens, tokens - chunk * chunk_tokens);
+        }
+    }
+    matcher->best.tokens = tokens;
+    matcher->best.stored_tokens = end_token;
+    matcher->best.ram_tokens = ram_tokens;
+}

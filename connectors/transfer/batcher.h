@@ -1,0 +1,31 @@
+// Turns a run of a step's cells into a batch for the kernels, and takes their checksums back.
+// Each mover's thread has one, and uses it without the lock.
+#ifndef KVFERRY_CONNECTORS_TRANSFER_BATCHER_H
+#define KVFERRY_CONNECTORS_TRANSFER_BATCHER_H
+
+#include "connectors/transfer/op.h"
+
+struct batcher {
+    struct buffer cells;
+    struct buffer places; // of those cells in the step
+    struct buffer slots;
+    struct buffer spans;
+    struct buffer checksums;
+    struct buffer corrupt; // pieces, as in a step
+    uint32_t slots_chunk;  // the chunk for which `first_slots` holds
+    uint64_t listed_tables;
+    uint32_t first_slots[MAX_TABLES];
+};
+
+// Where a batch of at most `most_bytes`, but at least one cell, that begins at `first` ends.
+struct cell_place batch_end(const struct step *step, struct cell_place first, uint64_t most_bytes);
+
+// A cell whose directory entry is damaged is left out, and its piece listed as corrupt.
+kvf_status batcher_build(struct batcher *batcher, const struct step *step, struct cell_place first,
+                         struct cell_place end, struct mapping *mapping, struct kv_batch *batch);
+
+// After the kernels: a store notes the checksums, and a load compares them.
+kvf_status batcher_finish(struct batcher *batcher, const struct step *step);
+void batcher_free(struct batcher *batcher);
+
+#endif

@@ -1,0 +1,50 @@
+// The threads that move cells between the pool and the pages: one mover for host memory and one
+// for each GPU, kept until the client closes. A thread takes a batch from the oldest step, and
+// runs it to the end.
+#ifndef KVFERRY_CONNECTORS_TRANSFER_MOVER_H
+#define KVFERRY_CONNECTORS_TRANSFER_MOVER_H
+
+#include "connectors/transfer/op.h"
+
+enum {
+    MAX_MOVER_THREADS = 64
+};
+
+struct worker {
+    struct mover *mover;
+    pthread_t thread;
+    uint32_t lane;
+    enum kv_direction direction; // that it serves on a GPU; on the host it serves both
+};
+
+struct mover {
+    LIST_ENTRY(mover) link;
+    kvf_client *client;
+    const struct kv_cuda *cuda; // NULL for host memory
+    struct kv_cuda_mover *on_device;
+    int device;
+    int numa_node; // nearest to the GPU, or -1
+    uint64_t batch_bytes;
+    uint32_t worker_count;
+    struct worker workers[MAX_MOVER_THREADS];
+
+    // Under the client's lock.
+    TAILQ_HEAD(, step) queues[KV_DIRECTIONS];
+    pthread_cond_t has_work[KV_DIRECTIONS];
+    bool closing;
+};
+
+// Finds the client's mover for a device, or for host memory if `cuda` is NULL, or starts it.
+kvf_status mover_find(kvf_client *client, const struct kv_cuda *cuda, int device,
+                      struct mover **mover);
+void movers_close(kvf_client *client);
+
+// For host memory there is no fence, and `*fence` stays NULL.
+kvf_status mover_make_fence(const struct mover *mover, void *stream, void **fence);
+void mover_free_fence(const struct mover *mover, void *fence);
+
+// These need the lock. Dequeuing a step that is not queued does nothing.
+void mover_enqueue(struct step *step);
+void mover_dequeue(struct step *step);
+
+#endif
