@@ -1,5 +1,6 @@
-// Compares orders of bytes in the RAM pool for loads of a few layers of unequal (compressed) shards.
-// docs/architecture.md has the result. Build: nvcc -O2 -arch=sm_90 shard_order.cu (CUDA 13).
+// Compares orders of bytes in the RAM pool for loads of a few layers of unequal (compressed)
+// shards. docs/architecture.md has the result. Build: nvcc -O2 -arch=sm_90 shard_order.cu (CUDA
+// 13).
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -10,7 +11,8 @@
 
 #include <cuda_runtime.h>
 
-namespace {
+namespace
+{
 
 constexpr size_t SHARDS = 256;
 constexpr size_t LAYERS = 32;

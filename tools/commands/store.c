@@ -1,0 +1,55 @@
+#include <signal.h>
+#include <sys/resource.h>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "kvstore/server.h"
+#include "tools/commands.h"
+
+// Each client takes two descriptors.
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+static kvf_status serve(const struct store_config *config)
+{
+    sigset_t stops;
+    sigemptyset(&stops);
+    sigaddset(&stops, SIGTERM);
+    sigaddset(&stops, SIGINT);
+    sigprocmask(SIG_BLOCK, &stops, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    raise_descriptor_limit();
+
+    struct server *server = NULL;
+    TRY(server_start(config, &server));
+    int received = 0;
+    sigwait(&stops, &received);
+    LOG_INFO("stopping%s", config->disks.count > 0 ? ": writing out what the disk lacks" : "");
+    sigprocmask(SIG_UNBLOCK, &stops, NULL); // a second signal ends the process at once
+    return server_stop(server);
+}
+
+static kvf_status run_store(const char *const *arguments)
+{
+    struct store_config config;
+    kvf_status status = store_config_read(arguments, NULL, &config);
+    status = status == KVF_OK ? serve(&config) : status;
+    store_config_free(&config);
+    return status;
+}
+
+const struct command store_command = {
+    "store",
+    "--socket PATH [FLAGS]",
+    "Serve this node's RAM and disk tiers",
+    store_flags,
+    "Sizes take 8G or 8GiB (powers of 1024), 8GB (powers of 1000), 1.5t and the like.\n",
+    run_store,
+};
