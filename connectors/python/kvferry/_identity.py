@@ -76,7 +76,7 @@ def _describe_spec(spec: LayerSpec) -> _abi.kvf_layer_spec:
 
 def _config_json(config: Mapping[str, Any] | str) -> str:
     try:
-        return config if isinstance(config, str) else json.dumps(dict(config), allow_nan=False)
+        return config if isinstance(config, str) else json.dumps(dict(config))
     except (TypeError, ValueError) as error:
         raise InvalidError(f"config cannot be written as JSON: {error}") from None
 

@@ -118,14 +118,8 @@ def _describe_part(name: str, view: torch.Tensor) -> _abi.kvf_part:
         raise InvalidError(
             f"the last dimension of {name} must be dense, not of stride {strides[3]}"
         )
-    # From the finest stride up, each step must clear all that the finer ones span.
-    span = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride < span:
-            raise InvalidError(f"{name} overlaps itself: shape {tuple(shape)}, strides {strides}")
-        span += (size - 1) * stride
-    # torch leaves the stride of a dimension of size 1 arbitrary, which could spoil the alignment.
-    steps = [(strides[axis] if shape[axis] > 1 else shape[3]) * item_bytes for axis in range(3)]
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    steps = [stride * item_bytes for stride in strides[:3]]
     return _abi.kvf_part(view.data_ptr(), span * item_bytes, *steps, shape[3] * item_bytes)
 
 

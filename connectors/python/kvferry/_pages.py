@@ -119,10 +119,10 @@ class Pages(Resource):
     ) -> Op:
         """Starts storing the KV of a range of tokens, by default the whole prompt.
 
-        Entry i of a block table is the block of the tokens from i * block_tokens. `first_token`
-        is a multiple of the chunk length. What the store holds already is skipped. On CUDA the
-        transfer follows the work queued on `stream`, by default torch's current one, unless
-        `ordered` is false. With `wait_for_room` it waits for the disk rather than drop old chunks.
+        Entry i of a block table is the block of the tokens from i * block_tokens. The store starts
+        with the chunk that `first_token` falls in, and skips what it holds already. On CUDA it
+        follows the work queued on `stream`, by default torch's current one, unless `ordered` is
+        false. With `wait_for_room` it waits for the disk rather than drop old chunks.
         """
         params = self._params(prompt, first_token, end_token, stream, ordered, timeout_ms)
         if wait_for_room:

@@ -109,7 +109,9 @@ def describe_config(config: Any, folder: Path | None) -> dict[str, Any]:
     loaded = _plain(type(config).from_pretrained(folder).to_dict())
     for key in (live.keys() | loaded.keys()) - set(_SET_BY_LOADING):
         if live.get(key) != loaded.get(key):
-            described[key] = live.get(key)
+            # The library takes null for absent, which would bring back a default turned off here.
+            is_default_off = live.get(key) is None and key not in described
+            described[key] = "kvferry_unset" if is_default_off else live.get(key)
             if key == "rope_parameters":  # it has absorbed the keys of transformers 4
                 described.pop("rope_theta", None)
                 described.pop("rope_scaling", None)

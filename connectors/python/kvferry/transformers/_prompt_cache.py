@@ -71,7 +71,7 @@ class PromptCache:
         # Registering shows now whether the library can serve this device, and starts the pinning
         # of the store's RAM ahead of the first prompt.
         views, _ = as_pages(allocate(self._shapes, 1, self._device), 1)
-        self._anchor = Pages(client, self.namespace, views)
+        Pages(client, self.namespace, views).close()
 
     def generate(
         self,
@@ -222,23 +222,11 @@ class PromptCache:
         return cache, self._model.generate(**arguments, **{_model.GENERATE_CACHE_KEYWORD: cache})
 
     def _store(self, cache: RestoredCache, prompt: Prompt, ends: list[int]) -> int:
-        layers = cache._layer_kv()
-        views, tables = as_pages(layers, ends[0])
-        first_token = 0
-        if any(layer.first_token for layer in layers):  # what lies behind a window was not restored
-            first_token = (
-                cache.restored_tokens - cache.restored_tokens % self.namespace.chunk_tokens
-            )
+        views, tables = as_pages(cache._layer_kv(), ends[0])
         saved = 0
         with Pages(self._client, self.namespace, views) as pages:
             for end_token in ends:
-                op = pages.store(
-                    prompt,
-                    *tables,
-                    first_token=first_token,
-                    end_token=end_token,
-                    timeout_ms=self._timeout_ms,
-                )
+                op = pages.store(prompt, *tables, end_token=end_token, timeout_ms=self._timeout_ms)
                 status = op.wait(check=False)
                 if status is Status.UNAVAILABLE:  # the library has said so, once
                     break

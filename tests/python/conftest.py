@@ -1,0 +1,48 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvferry
+from support import Store
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("KVFERRY_SOCKET", None)
+
+
+@pytest.fixture(autouse=True)
+def private_fingerprint_cache(tmp_path, monkeypatch):
+    # The hub's cache follows the same variable, and should stay where it is.
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def folder():
+    """Short enough for a socket's path, which pytest's own folders may not be."""
+    with tempfile.TemporaryDirectory(prefix="kvf-") as path:
+        yield Path(path)
+
+
+@pytest.fixture
+def store(folder):
+    store = Store(folder)
+    store.start()
+    yield store
+    store.stop()
+
+
+@pytest.fixture
+def client(store):
+    with kvferry.Client(store.socket, require_store=True) as client:
+        yield client

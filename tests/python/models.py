@@ -1,0 +1,77 @@
+"""Small seeded models, with weights large enough that wrong KV gives other tokens."""
+
+import torch
+import transformers
+
+from kvferry.transformers import PromptCache, hash_weights
+from support import same_bits
+
+CHUNK = 32
+VOCABULARY = 256
+GREEDY = {"max_new_tokens": 8, "do_sample": False}
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+KINDS = {
+    "gqa": ("llama", {}),
+    "sliding": ("mistral", {"sliding_window": 48}),
+    "narrow-window": ("mistral", {"sliding_window": 8}),
+    "hybrid": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2},
+    ),
+    "mla": (
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "first_k_dense_replace": 4,
+            "q_lora_rank": 16,
+            "kv_lora_rank": 32,
+            "qk_rope_head_dim": 8,
+            "qk_nope_head_dim": 16,
+            "v_head_dim": 16,
+        },
+    ),
+}
+
+
+def make_model(kind="gqa", device="cpu", dtype=torch.float32, seed=0, **changes):
+    model_type, settings = KINDS.get(kind, (kind, {}))
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | settings | changes)
+    torch.manual_seed(seed)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
+
+
+def connect(model, client):
+    fingerprint = hash_weights(model.state_dict())
+    return PromptCache(model, client, fingerprint=fingerprint, chunk_tokens=CHUNK)
+
+
+def make_ids(tokens, device="cpu", seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(VOCABULARY, (1, tokens), generator=generator).to(device)
+
+
+def generate_counting(prompts, ids, **options):
+    """The output, and how many tokens were restored for it."""
+    before = prompts.restored_tokens
+    output = prompts.generate(ids, **GREEDY | options)
+    return output, prompts.restored_tokens - before
+
+
+def assert_same_kv(restored, computed):
+    end = restored.restored_tokens
+    for ours, theirs in zip(restored.layers, computed.layers, strict=True):
+        count = min(end, ours.sliding_window - 1) if ours.is_sliding else end
+        assert same_bits(ours.keys, theirs.keys[:, :, end - count : end])
+        assert same_bits(ours.values, theirs.values[:, :, end - count : end])
