@@ -26,4 +26,7 @@ bool read_text_file(const char *path, char *text, size_t text_bytes);
 // Durable when it returns; a reader sees all of the text or none.
 kvf_status write_text_file(const char *path, const char *text);
 
+// As `rm -rf`.
+void remove_tree(const char *path);
+
 #endif

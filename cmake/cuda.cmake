@@ -36,3 +36,8 @@ function(add_cuda_module name source)
 endfunction()
 
 add_cuda_module(cuda kernels/kv/cuda_module.cu)
+if(TARGET CUDA::cublas)
+  add_cuda_module(bench_cuda tools/bench/gpu_tools.cu CUDA::cublas)
+  # cuBLAS may lie off the loader's path.
+  target_link_options(kvferry_bench_cuda PRIVATE LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR})
+endif()

@@ -10,7 +10,7 @@ enum {
     MAX_DRIVE_JOBS = 128,
     WRITING_POOL_DIVISOR = 8, // writes pin RAM, so a slow disk may have only this share of it
     // What records take in the index, with LMDB's half-empty pages and its copies of them.
-    INDEX_GROWTH = 4,
+    INDEX_GROWTH = 3,
     RECORD_OVERHEAD_BYTES = 24,
     INDEX_SPARE_BYTES = 256 << 10,
 };

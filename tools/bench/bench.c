@@ -1,0 +1,210 @@
+#include "tools/bench/bench.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "kernels/kv/cpu.h"
+#include "kernels/kv/cuda_module.h"
+#include "tools/commands.h"
+
+#define FIELD(name) offsetof(struct bench, name)
+
+static const struct flag flags[] = {
+    {"dir", OPTION_TEXT, FIELD(parent_directory), "DIR",
+     "on the drive to measure (default: /var/tmp)"},
+    {"size", OPTION_SIZE, FIELD(size_bytes), "SIZE", "KV moved in each run (default: 1GiB)"},
+    {"runs", OPTION_COUNT, FIELD(run_count), "N",
+     "a figure is the median of this many (default: 9)"},
+    {"threads", OPTION_COUNT, FIELD(thread_count), "N",
+     "that copy host pages (default: at most 8)"},
+    {"chunks", OPTION_COUNT, FIELD(chunk_count), "N", "in the index suite (default: 1000000)"},
+    {"shards", OPTION_COUNT, FIELD(shard_count), "N", "in each of those chunks (default: 2)"},
+    {"json", OPTION_SWITCH, FIELD(json), NULL, "print the figures as JSON"},
+    {0},
+};
+
+static const struct suite {
+    const char *name;
+    kvf_status (*run)(struct bench *bench);
+    bool needs_gpu;
+} suites[] = {
+    {"gpu", bench_gpu, true},    {"gemm", bench_gemm, true},      {"host", bench_host, false},
+    {"disk", bench_disk, false}, {"lookup", bench_lookup, false}, {"index", bench_index, false},
+};
+
+void samples_add(struct samples *samples, double value)
+{
+    ASSERT(samples->count < COUNT_OF(samples->values));
+    samples->values[samples->count++] = value;
+}
+
+static int by_value(const void *a, const void *b)
+{
+    double first = *(const double *)a;
+    double second = *(const double *)b;
+    return (first > second) - (first < second);
+}
+
+double samples_median(struct samples *samples)
+{
+    qsort(samples->values, samples->count, sizeof *samples->values, by_value);
+    return (samples->values[(samples->count - 1) / 2] + samples->values[samples->count / 2]) / 2;
+}
+
+double seconds_since(uint64_t start_ns)
+{
+    return (double)(clock_now_ns() - start_ns) / (double)NS_PER_SECOND;
+}
+
+void bench_report(struct bench *bench, struct row row)
+{
+    double judged = row.baseline_name ? row.value / row.baseline : row.value;
+    bool is_met = row.bound == AT_LEAST ? judged >= row.target : judged <= row.target;
+    json_t *object =
+        json_pack("{ss sf ss}", "name", row.name, "value", row.value, "unit", row.unit);
+    if (row.baseline_name) {
+        json_object_update_new(object, json_pack("{ss sf sf}", "baseline_name", row.baseline_name,
+                                                 "baseline", row.baseline, "ratio", judged));
+    }
+    if (row.bound != NO_TARGET) {
+        json_object_update_new(object,
+                               json_pack("{sf sb}", row.bound == AT_LEAST ? "at_least" : "at_most",
+                                         row.target, "met", is_met));
+    }
+    json_array_append_new(bench->rows, object);
+    if (bench->json) {
+        return;
+    }
+    printf("%-44s %8.2f %-7s", row.name, row.value, row.unit);
+    if (row.baseline_name) {
+        printf(" %-18s %8.2f %6.3f", row.baseline_name, row.baseline, judged);
+    }
+    if (row.bound != NO_TARGET) {
+        printf("%*s  %s %g %s", row.baseline_name ? 0 : 35, "",
+               row.bound == AT_LEAST ? ">=" : "<=", row.target, is_met ? "met" : "MISSED");
+    }
+    printf("\n");
+    fflush(stdout);
+}
+
+// Without one, kvf_last_error says why.
+static const struct gpu_tools *find_gpu(struct kv_cuda_device *device)
+{
+    const struct kv_cuda *cuda = NULL;
+    const struct gpu_tools *tools = NULL;
+    if (module_load("cuda", (const void **)&cuda) != KVF_OK) {
+        return NULL;
+    }
+    if (cuda->describe(0, device) != KVF_OK) {
+        set_last_error("%s", cuda->last_error());
+        return NULL;
+    }
+    return module_load("bench_cuda", (const void **)&tools) == KVF_OK ? tools : NULL;
+}
+
+static kvf_status choose_suites(const struct text_list *names, bool *chosen)
+{
+    for (size_t i = 0; i < COUNT_OF(suites); i++) {
+        chosen[i] = names->count == 0;
+    }
+    for (size_t name = 0; name < names->count; name++) {
+        size_t i = 0;
+        while (i < COUNT_OF(suites) && strcmp(suites[i].name, names->items[name]) != 0) {
+            i++;
+        }
+        if (i == COUNT_OF(suites)) {
+            return FAIL(KVF_INVALID, "there is no suite '%s': see `kvferry bench --help`",
+                        names->items[name]);
+        }
+        chosen[i] = true;
+    }
+    return KVF_OK;
+}
+
+static kvf_status check_flags(const struct bench *bench)
+{
+    if (bench->size_bytes % (64 * MIB) != 0 || bench->size_bytes > 64 * GIB) {
+        return FAIL(KVF_INVALID, "--size must be a multiple of 64MiB, up to 64GiB");
+    }
+    if (bench->run_count < 1 || bench->run_count > 50 || bench->thread_count < 1 ||
+        bench->thread_count > 64) {
+        return FAIL(KVF_INVALID, "--runs must be from 1 to 50, and --threads from 1 to 64");
+    }
+    if (bench->chunk_count < 1 || bench->chunk_count > 16000000 || bench->shard_count < 1 ||
+        bench->shard_count > 64) {
+        return FAIL(KVF_INVALID, "--chunks must be from 1 to 16000000, and --shards from 1 to 64");
+    }
+    return KVF_OK;
+}
+
+static kvf_status run_suites(struct bench *bench, const bool *chosen, bool all_are_required)
+{
+    struct kv_cuda_device device = {.name = "none"};
+    bench->gpu = find_gpu(&device);
+    struct path no_gpu = path_format("%s", bench->gpu ? "" : kvf_last_error());
+    if (!bench->json) {
+        printf("GPU: %s; %u processors, %s\n\n%-44s %16s %-18s %8s %6s  %s\n", device.name,
+               machine_processor_count(), kv_cpu_kernel(0)->name, "figure", "", "baseline", "",
+               "ratio", "target");
+    }
+    for (size_t i = 0; i < COUNT_OF(suites); i++) {
+        if (chosen[i] && suites[i].needs_gpu && !bench->gpu) {
+            TRY(all_are_required
+                    ? FAIL(KVF_UNSUPPORTED, "%s needs a GPU: %s", suites[i].name, no_gpu.text)
+                    : KVF_OK);
+            fprintf(stderr, "skipping %s, which needs a GPU: %s\n", suites[i].name, no_gpu.text);
+        } else if (chosen[i]) {
+            TRY(suites[i].run(bench));
+        }
+    }
+    if (bench->json) {
+        json_t *root =
+            json_pack("{ss ss? si ss sO}", "version", kvf_version(), "gpu",
+                      bench->gpu ? device.name : NULL, "processors", (int)machine_processor_count(),
+                      "cpu_kernels", kv_cpu_kernel(0)->name, "figures", bench->rows);
+        json_dumpf(root, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(5));
+        printf("\n");
+        json_decref(root);
+    }
+    return KVF_OK;
+}
+
+static kvf_status run_bench(const char *const *arguments)
+{
+    uint32_t processors = machine_processor_count();
+    struct bench bench = {.parent_directory = "/var/tmp",
+                          .size_bytes = GIB,
+                          .run_count = 9,
+                          .thread_count = MIN(processors, 8),
+                          .chunk_count = 1000000,
+                          .shard_count = 2};
+    struct text_list names = {0};
+    bool chosen[COUNT_OF(suites)];
+    TRY(options_parse(flags, arguments, &bench, &names));
+    TRY(check_flags(&bench));
+    TRY(choose_suites(&names, chosen));
+    bench.directory = path_format("%s/kvferry-bench-XXXXXX", bench.parent_directory);
+    if (!mkdtemp(bench.directory.text)) {
+        return FAIL(KVF_IO_ERROR, "cannot make a directory in %s: %s", bench.parent_directory,
+                    error_text(errno));
+    }
+    bench.rows = json_array();
+    kvf_status status = run_suites(&bench, chosen, names.count > 0);
+    json_decref(bench.rows);
+    remove_tree(bench.directory.text);
+    return status;
+}
+
+const struct command bench_command = {
+    "bench",
+    "[SUITE...] [FLAGS]",
+    "Measure this machine, each figure beside its baseline",
+    flags,
+    "Suites, all by default: gpu, gemm (GEMMs beside transfers), host, disk, lookup, index.\n"
+    "Each starts a store of its own. `index` needs about 12 GiB in --dir.\n",
+    run_bench,
+};
