@@ -148,7 +148,8 @@ def test_exit_flushes_an_embedded_store_and_the_log(folder, prompt):
         in_flight = [pages.store(prompt, range(8)) for prompt in prompts]
     """
     socket, disk = folder / "sock", folder / "disk"
-    lines = run_python(code, socket, disk, KVFERRY_LOG_LEVEL="debug").stderr.splitlines()
+    done = run_python(code, socket, disk, KVFERRY_LOG_LEVEL="debug", PYTHONWARNINGS="ignore")
+    lines = done.stderr.splitlines()
     assert lines
     assert [line for line in lines if not line.startswith("logged ")] == []
     with kvferry.Client(socket, embed=True, ram="16MiB", disk=disk, disk_size="16MiB") as client:

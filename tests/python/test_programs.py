@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub as hub
 import pytest
 import transformers
 
@@ -11,13 +12,19 @@ from kvferry.transformers import PromptCache
 from models import generate_counting
 
 
-def test_smollm2_answers_alike_cold_and_from_disk(folder, device):
-    try:
-        transformers.AutoConfig.from_pretrained(demo.MODEL)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(demo.MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(demo.MODEL, dtype="float32")
-    except OSError as error:
-        pytest.skip(f"cannot get {demo.MODEL}: {error}")
+@pytest.fixture(scope="module")
+def smollm2():
+    if not isinstance(hub.try_to_load_from_cache(demo.MODEL, "model.safetensors"), str):
+        try:  # once, where a download would retry for minutes
+            hub.get_hf_file_metadata(hub.hf_hub_url(demo.MODEL, "config.json"), timeout=10)
+        except Exception as error:  # its type depends on the hub client's HTTP library
+            pytest.skip(f"cannot reach {demo.MODEL}: {error}")
+    return demo.MODEL
+
+
+def test_smollm2_answers_alike_cold_and_from_disk(smollm2, folder, device):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype="float32")
     document = "\n".join(demo.document().splitlines()[-10:])
     messages = [{"role": "user", "content": f"{document}\n\nQuestion: {demo.QUESTION}"}]
     ids = tokenizer.apply_chat_template(

@@ -76,6 +76,10 @@ def running_store(ram_bytes: int) -> Iterator[Path]:
             [kvferry.command_path(), "store", *flags], stdout=sys.stderr
         ) as store:
             try:
+                while not socket.exists():
+                    if store.poll() is not None:
+                        raise OSError(f"the store exited with status {store.returncode}")
+                    time.sleep(0.01)
                 yield socket
             finally:
                 store.terminate()

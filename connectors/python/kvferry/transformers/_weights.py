@@ -84,7 +84,9 @@ def _walk(module: torch.nn.Module, weights: list[torch.Tensor]) -> bool:
     adapted = bool(containers) and (
         not getattr(module, "disable_adapters", False) or getattr(module, "merged", False)
     )
-    weights.extend(weight for weight in module._parameters.values() if weight is not None)
+    for weight in module._parameters.values():
+        if weight is not None:
+            weights.append(weight)
     for name, child in module._modules.items():
         if child is not None and name not in containers:
             adapted |= _walk(child, weights)
