@@ -358,8 +358,8 @@ typedef struct kvf_transfer_params {
     const kvf_block_table *tables;
     uint32_t table_count;
     /*
-     * A load writes these tokens and no others. A store takes the chunks that they fall in, so it
-     * starts at a multiple of the chunk length; if it ends between two, the tail is stored too.
+     * A load writes these tokens and no others. A store takes the chunks that they fall in: it
+     * rounds `first_token` down to the start of one, and if it ends inside one, stores that tail.
      */
     uint32_t first_token;
     uint32_t end_token;

@@ -1,7 +1,7 @@
 // A transfer in flight. It goes in *steps* of a few chunks, each with a ticket of its own in the
 // store, so that the disk, the socket and the bus all work at once and little is pinned.
 //
-//   PLANNED -> ASKED -> MOVING -> PUBLISHING (stores only) -> DONE
+//   PLANNED -> ASKED -> MOVING -> (stores only: SEALED -> PUBLISHING) -> DONE
 //
 // All of it is under the client's lock, but for what a comment hands to the movers.
 #ifndef KVFERRY_CONNECTORS_TRANSFER_OP_H
@@ -15,6 +15,7 @@ enum step_state {
     STEP_PLANNED,
     STEP_ASKED,
     STEP_MOVING,
+    STEP_SEALED,
     STEP_PUBLISHING,
     STEP_DONE
 };

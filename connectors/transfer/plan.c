@@ -111,6 +111,7 @@ static kvf_status read_layers(struct plan *plan, const kvf_transfer_params *para
         struct planned_group *group = &plan->groups[layer->group];
         group->first_layer = group->layer_count == 0 ? layer->ordinal : group->first_layer;
         group->layer_count++;
+        plan->has_full_layers |= layer->spec.attention == KVF_ATTENTION_FULL;
         group->tables |= (uint64_t)1 << pages->layer_tables[i - pages->first_layer];
     }
     return KVF_OK;

@@ -46,6 +46,8 @@ static void abandon(struct step *step)
     if (step->state == STEP_ASKED || step->state == STEP_PUBLISHING) {
         TAILQ_REMOVE(&step->op->client->awaited, step, link);
         release_ticket(step);
+    } else if (step->state == STEP_SEALED) {
+        release_ticket(step);
     } else if (step->state == STEP_MOVING) {
         step->status = KVF_CANCELLED;
         mover_dequeue(step);
@@ -132,6 +134,19 @@ static void publish(struct step *step)
     TAILQ_INSERT_TAIL(&client->awaited, step, link);
 }
 
+// Parents go first, since the disk tier writes chunks in the order of their publication.
+static void publish_sealed(const kvf_op *op)
+{
+    for (uint32_t i = op->done_count; i < op->asked_count; i++) {
+        struct step *step = op_step(op, i);
+        if (step->state == STEP_SEALED) {
+            publish(step);
+        } else if (step->state < STEP_SEALED && op->plan.has_full_layers) {
+            return;
+        }
+    }
+}
+
 static uint32_t first_corrupt_chunk(const struct step *step)
 {
     const struct piece *pieces = step->pieces.data;
@@ -148,7 +163,8 @@ void step_moved(struct step *step, const char *why)
     kvf_status status = step->corrupt.failed ? KVF_NO_MEMORY : step->status;
     uint32_t failed_chunk = step->runs[0].chunk;
     if (status == KVF_OK && step->op->plan.direction == KV_PACK) {
-        publish(step);
+        step->state = STEP_SEALED;
+        publish_sealed(step->op);
         return;
     }
     if (status == KVF_OK && step->corrupt.size > 0) {

@@ -40,7 +40,8 @@ static void settle(struct policy *policy, uint32_t position, struct candidate ca
     put(policy, position, candidate);
 }
 
-void policy_update(struct policy *policy, uint32_t chunk_id, enum rank rank, uint64_t last_use)
+void policy_update(struct policy *policy, uint32_t chunk_id, enum eviction_rank rank,
+                   uint64_t last_use)
 {
     uint32_t *positions = policy->positions.records;
     uint32_t position = positions[chunk_id];

@@ -5,7 +5,7 @@
 
 #include "kvstore/core/arena.h"
 
-enum rank {
+enum eviction_rank {
     RANK_SUPERSEDED,
     RANK_LEAF,
     RANK_LAST_RESORT,
@@ -20,7 +20,8 @@ struct policy {
 
 kvf_status policy_open(struct policy *policy, uint32_t max_chunks);
 void policy_close(struct policy *policy);
-void policy_update(struct policy *policy, uint32_t chunk_id, enum rank rank, uint64_t last_use);
+void policy_update(struct policy *policy, uint32_t chunk_id, enum eviction_rank rank,
+                   uint64_t last_use);
 
 // 0 if there is no candidate.
 uint32_t policy_victim(const struct policy *policy);

@@ -17,7 +17,8 @@ bool handle_reserve(struct store *store, struct session *session, struct message
 {
     struct message whole = *message;
     const struct reserve_request *request = MESSAGE_TAKE(message, struct reserve_request, 1);
-    if (!request || request->common.run_count > MAX_RUNS || !shape_is_valid(&request->shape)) {
+    if (!request || request->common.run_count == 0 || request->common.run_count > MAX_RUNS ||
+        !shape_is_valid(&request->shape)) {
         return false;
     }
     uint32_t run_count = request->common.run_count;
@@ -58,6 +59,22 @@ static kvf_status check_fits(const struct pool *pool, const struct reserve_reque
                     format_size(total_bytes).text, format_size(pool->size_bytes).text);
     }
     return KVF_OK;
+}
+
+// A step that got room before the one with its parent would evict the end of its own prefix.
+static kvf_status check_parent(const struct store *store, const struct ticket *ticket,
+                               const kvf_digest *parent_key)
+{
+    for (const struct ticket *earlier = LIST_NEXT(ticket, session_link); earlier;
+         earlier = LIST_NEXT(earlier, session_link)) {
+        if (earlier->type == MESSAGE_RESERVE && earlier->state == TICKET_WAITING) {
+            return KVF_PENDING;
+        }
+    }
+    const struct chunk *parent = index_find(&store->index, parent_key);
+    return parent && parent->space
+               ? KVF_OK
+               : FAIL(KVF_BUSY, "there was no room to keep the chunks before these");
 }
 
 static kvf_status make_index_room(struct store *store, const struct shard_run *run)
@@ -153,6 +170,7 @@ kvf_status reserve_admit(struct store *store, struct ticket *ticket)
     const char *description = (const char *)(items + request->common.run_count);
     TRY(check_not_purged(store, request));
     TRY(check_fits(&store->pool, request, items));
+    TRY(request->needs_parent ? check_parent(store, ticket, &items->parent) : KVF_OK);
     struct space *space = catalog_add(&store->catalog, &request->shape, description);
     if (!space) {
         return FAIL_NO_MEMORY();

@@ -7,7 +7,7 @@ static const uint8_t readable_flag[TIERS] = {SHARD_IN_RAM, SHARD_ON_DISK};
 
 // Under full attention a chunk is of no use without its parent, so a parent outlives its children.
 // It may leave RAM before them only if the disk has it, which lets a prefix larger than RAM stream.
-static enum rank rank_in(const struct chunk *chunk, enum tier tier)
+static enum eviction_rank rank_in(const struct chunk *chunk, enum tier tier)
 {
     enum tier other = tier == TIER_RAM ? TIER_DISK : TIER_RAM;
     bool backed_by_disk = tier == TIER_RAM && chunk->whole_in[TIER_DISK];

@@ -1,0 +1,34 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+add_compile_options(-Wno-unused-parameter) # cmocka passes every test a state
+
+# `kvferry` with faults that a test can switch on: see support/faults.h.
+add_executable(faulty_kvferry ${tool_sources} support/faults.c)
+target_link_libraries(faulty_kvferry PRIVATE kvferry_insides)
+target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--wrap=fdatasync)
+
+add_library(test_support STATIC support/harness.c support/oracle.c support/raw_client.c
+                                ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
+target_link_libraries(test_support PUBLIC kvferry_insides PkgConfig::CMOCKA)
+
+# These run a second time with their pages on a GPU, or report a skip.
+set(gpu_tests kernels layouts pinning transfers)
+
+file(GLOB sources CONFIGURE_DEPENDS unit/*.c system/*.c)
+foreach(source ${sources})
+  cmake_path(GET source STEM name)
+  add_executable(test_${name} ${source})
+  target_link_libraries(test_${name} PRIVATE test_support)
+  add_dependencies(test_${name} faulty_kvferry)
+  add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  if(source MATCHES /system/)
+    set_tests_properties(${name} PROPERTIES LABELS threaded)
+  endif()
+  if(name IN_LIST gpu_tests)
+    add_test(NAME ${name}_on_gpu COMMAND test_${name} gpu)
+    set_tests_properties(${name}_on_gpu PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77 LABELS gpu)
+  endif()
+endforeach()
+
+target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
+target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)
