@@ -15,9 +15,10 @@ static struct shard_cell *planned_cell(const struct step *step, struct cell_plac
 
 static struct cell_place next_place(const struct step *step, struct cell_place place)
 {
-    bool is_last = place.layer + 1 == piece_at(step, place)->layer_count;
-    return is_last ? (struct cell_place){place.piece + 1, 0}
-                   : (struct cell_place){place.piece, place.layer + 1};
+    const struct piece *piece = piece_at(step, place);
+    return place.layer + 1 == piece->layer_count
+               ? (struct cell_place){place.piece + piece->abreast, 0}
+               : (struct cell_place){place.piece, place.layer + 1};
 }
 
 struct cell_place batch_end(const struct step *step, struct cell_place first, uint64_t most_bytes)
@@ -33,6 +34,7 @@ struct cell_place batch_end(const struct step *step, struct cell_place first, ui
             round_up(plan_cell_bytes(&step->op->plan, piece->run, layer), CELL_ALIGNMENT);
         cell_bytes += in_shard == 0 ? shard_directory_bytes(piece->identity.layer_count) : 0;
         cell_bytes += in_shard + 1 == piece->identity.layer_count ? SHARD_ALIGNMENT : 0;
+        cell_bytes *= piece->abreast;
         if (bytes > 0 && bytes + cell_bytes > most_bytes) {
             break;
         }
@@ -139,7 +141,9 @@ kvf_status batcher_build(struct batcher *batcher, const struct step *step, struc
     batcher->listed_tables = 0;
     for (struct cell_place place = first; place.piece != end.piece || place.layer != end.layer;
          place = next_place(step, place)) {
-        add_cell(batcher, step, place, mapping);
+        for (uint32_t i = 0; i < piece_at(step, place)->abreast; i++) {
+            add_cell(batcher, step, (struct cell_place){place.piece + i, place.layer}, mapping);
+        }
     }
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
         TRY(buffers[i]->failed ? FAIL_NO_MEMORY() : KVF_OK);

@@ -17,7 +17,7 @@ struct batcher {
     uint32_t first_slots[MAX_TABLES];
 };
 
-// Where a batch of at most `most_bytes`, but at least one cell, that begins at `first` ends.
+// Where a batch of at most `most_bytes`, but at least one place, that begins at `first` ends.
 struct cell_place batch_end(const struct step *step, struct cell_place first, uint64_t most_bytes);
 
 // A cell whose directory entry is damaged is left out, and its piece listed as corrupt.

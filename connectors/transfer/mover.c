@@ -9,7 +9,7 @@
 #include "kernels/kv/cpu.h"
 
 // Small enough that the threads share a single chunk.
-#define HOST_BATCH_BYTES (2 * MIB)
+#define HOST_BATCH_BYTES (4 * MIB)
 
 static pthread_cond_t *condition_for(struct mover *mover, enum kv_direction direction)
 {

@@ -29,9 +29,10 @@ struct piece {
     uint16_t first_layer;
     uint16_t layer_count;
     uint32_t first_cell; // in the step's directory
+    uint32_t abreast;    // how many pieces, from this one, move together a layer at a time
 };
 
-// A place among a step's cells.
+// A place among a step's cells: one layer of a piece, and of those abreast of it.
 struct cell_place {
     uint32_t piece;
     uint32_t layer; // counted from the piece's first

@@ -206,6 +206,22 @@ static bool read_fetched(struct step *step, struct planned_run planned, struct m
     return true;
 }
 
+// A DMA wants each shard whole. A processor wants the heads of a layer one after another, since
+// most layouts keep them in the same pages.
+static void line_up(struct step *step)
+{
+    struct piece *pieces = step->pieces.data;
+    for (size_t i = BUFFER_COUNT(step->pieces, struct piece), next = 0; i-- > 0; next = i) {
+        const struct piece *other = &pieces[next];
+        bool joins = next > 0 && !step->op->mover->cuda &&
+                     other->run.chunk == pieces[i].run.chunk &&
+                     other->run.group == pieces[i].run.group &&
+                     other->first_layer == pieces[i].first_layer &&
+                     other->layer_count == pieces[i].layer_count;
+        pieces[i].abreast = 1 + (joins ? other->abreast : 0);
+    }
+}
+
 kvf_status step_read_grant(struct step *step, struct message *grant, const struct mapping *mapping)
 {
     bool is_load = step->op->plan.direction == KV_UNPACK;
@@ -214,6 +230,7 @@ kvf_status step_read_grant(struct step *step, struct message *grant, const struc
             return FAIL(KVF_IO_ERROR, "the store's reply is malformed");
         }
     }
+    line_up(step);
     return step->pieces.failed || step->directory.failed ? FAIL_NO_MEMORY() : KVF_OK;
 }
 

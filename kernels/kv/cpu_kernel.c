@@ -1,5 +1,6 @@
-// A cell passes through a tile that stays in the first-level cache: read once, hashed there, and
-// written with stores that bypass the cache. So what is hashed is exactly what is delivered.
+// A cell moves one cache line at a time, which is also one stripe of XXH3: the line is read once,
+// hashed in registers, and written with stores that bypass the cache. So the hashing hides behind
+// the waits for memory, and what is hashed is exactly what is delivered.
 //
 // The build compiles this file once for each instruction set, and names its entry KV_CPU_RUN.
 #include "kernels/kv/cpu.h"
@@ -10,15 +11,20 @@
 #include <immintrin.h>
 #endif
 
+// xxHash's streaming interface copies its input, and is slower here than its own steps.
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "base/util.h"
 #include "kernels/kv/shard.h"
 
+#define INLINE static inline __attribute__((always_inline))
+
 enum {
-    LINE_BYTES = 64,
-    TILE_BYTES = 2048
+    LINE_BYTES = XXH_STRIPE_LEN,
+    SEGMENT_LINES = (XXH_SECRET_DEFAULT_SIZE - LINE_BYTES) / XXH_SECRET_CONSUME_RATE,
+    PREFETCH_BYTES = 4096,
+    SECOND_LEVEL_CACHE = 2, // as __builtin_prefetch names it
 };
 
 // One part of one token.
@@ -27,78 +33,159 @@ struct row {
     size_t size_bytes;
 };
 
-// A place in a cell's rows.
-struct cursor {
-    const struct row *row;
-    const struct row *end;
-    size_t offset;
+struct rows {
+    struct row items[KVF_MAX_CHUNK_TOKENS * KVF_MAX_PARTS];
+    size_t count;
+    size_t lead; // how many rows make PREFETCH_BYTES
 };
 
-static inline void stream_line(uint8_t *target, const uint8_t *source)
+struct line {
+    _Alignas(LINE_BYTES) uint8_t bytes[LINE_BYTES];
+};
+
+// The stored side of a cell, and the hash of what has passed.
+struct stream {
+    _Alignas(LINE_BYTES) xxh_u64 accumulators[XXH_ACC_NB];
+    const uint8_t *secret;
+    uint8_t *stored;
+    size_t next_line;
+    size_t line_count;
+};
+
+INLINE void hash_line(struct stream *stream, const struct line *line)
+{
+    const uint8_t *last_keys = stream->secret + XXH_SECRET_DEFAULT_SIZE - LINE_BYTES;
+    size_t in_segment = stream->next_line++ % SEGMENT_LINES;
+    bool is_last = stream->next_line == stream->line_count;
+    XXH3_accumulate_512(stream->accumulators, line->bytes,
+                        is_last ? last_keys - XXH_SECRET_LASTACC_START
+                                : stream->secret + in_segment * XXH_SECRET_CONSUME_RATE);
+    if (in_segment == SEGMENT_LINES - 1 && !is_last) {
+        XXH3_scrambleAcc(stream->accumulators, last_keys);
+    }
+}
+
+INLINE struct line read_line(const uint8_t *source)
+{
+    struct line line;
+#if defined(__AVX512F__)
+    _mm512_store_si512(line.bytes, _mm512_loadu_si512(source));
+#elif defined(__AVX2__)
+    _mm256_store_si256((__m256i *)line.bytes, _mm256_loadu_si256((const __m256i *)source));
+    _mm256_store_si256((__m256i *)line.bytes + 1, _mm256_loadu_si256((const __m256i *)source + 1));
+#else
+    memcpy(line.bytes, source, LINE_BYTES);
+#endif
+    return line;
+}
+
+INLINE void write_line(uint8_t *target, const struct line *line)
 {
 #if defined(__AVX512F__)
-    _mm512_stream_si512((__m512i *)target, _mm512_loadu_si512(source));
-#elif defined(__AVX2__)
-    for (size_t i = 0; i < LINE_BYTES; i += sizeof(__m256i)) {
-        _mm256_stream_si256((__m256i *)(target + i),
-                            _mm256_loadu_si256((const __m256i *)(source + i)));
+    if ((uintptr_t)target % LINE_BYTES == 0) {
+        _mm512_stream_si512((__m512i *)target, _mm512_load_si512(line->bytes));
+        return;
     }
-#else
-    memcpy(target, source, LINE_BYTES);
+#elif defined(__AVX2__)
+    if ((uintptr_t)target % LINE_BYTES == 0) {
+        _mm256_stream_si256((__m256i *)target, _mm256_load_si256((const __m256i *)line->bytes));
+        _mm256_stream_si256((__m256i *)target + 1,
+                            _mm256_load_si256((const __m256i *)line->bytes + 1));
+        return;
+    }
+#endif
+    memcpy(target, line->bytes, LINE_BYTES);
+}
+
+// Orders the streaming stores before whatever follows.
+static void finish_streaming(void)
+{
+#ifdef __x86_64__
+    _mm_sfence();
 #endif
 }
 
-static inline void stream_bytes(uint8_t *target, const uint8_t *source, size_t size)
+INLINE void put_line(struct stream *stream, struct line line)
 {
-    if (((uintptr_t)target | size) % LINE_BYTES != 0) {
-        memcpy(target, source, size);
-        return;
+    write_line(stream->stored + stream->next_line * LINE_BYTES, &line);
+    hash_line(stream, &line);
+}
+
+INLINE struct line take_line(struct stream *stream)
+{
+    const uint8_t *source = stream->stored + stream->next_line * LINE_BYTES;
+    __builtin_prefetch(source + PREFETCH_BYTES, 0, SECOND_LEVEL_CACHE);
+    struct line line = read_line(source);
+    hash_line(stream, &line);
+    return line;
+}
+
+// Rows need not be whole lines: `partial` gathers those that straddle two.
+INLINE void pack_rows(struct stream *stream, const struct rows *rows)
+{
+    uint8_t partial[LINE_BYTES];
+    size_t filled = 0;
+    for (size_t i = 0; i < rows->count; i++) {
+        struct row row = rows->items[i];
+        // The rows are scattered, so the processor cannot guess the next ones.
+        const uint8_t *later =
+            rows->items[i + rows->lead < rows->count ? i + rows->lead : i].address;
+        for (size_t offset = 0; offset < row.size_bytes;) {
+            __builtin_prefetch(later + offset, 0, SECOND_LEVEL_CACHE);
+            if (filled == 0 && row.size_bytes - offset >= LINE_BYTES) {
+                put_line(stream, read_line(row.address + offset));
+                offset += LINE_BYTES;
+                continue;
+            }
+            size_t size = MIN(LINE_BYTES - filled, row.size_bytes - offset);
+            memcpy(partial + filled, row.address + offset, size);
+            offset += size;
+            filled = (filled + size) % LINE_BYTES;
+            if (filled == 0) {
+                put_line(stream, read_line(partial));
+            }
+        }
     }
-    for (size_t i = 0; i < size; i += LINE_BYTES) {
-        stream_line(target + i, source + i);
+    for (; stream->next_line < stream->line_count; filled = 0) {
+        memset(partial + filled, 0, LINE_BYTES - filled);
+        put_line(stream, read_line(partial));
     }
 }
 
-static inline void copy_bytes(uint8_t *target, const uint8_t *source, size_t size)
+INLINE void unpack_rows(struct stream *stream, const struct rows *rows)
 {
-    if (size % LINE_BYTES != 0) {
-        memcpy(target, source, size);
-        return;
+    struct line partial = {{0}};
+    size_t left = 0; // at the end of `partial`
+    for (size_t i = 0; i < rows->count; i++) {
+        struct row row = rows->items[i];
+        for (size_t offset = 0; offset < row.size_bytes;) {
+            if (left == 0 && row.size_bytes - offset >= LINE_BYTES && row.address) {
+                struct line line = take_line(stream);
+                write_line(row.address + offset, &line);
+                offset += LINE_BYTES;
+                continue;
+            }
+            if (left == 0) {
+                partial = take_line(stream);
+                left = LINE_BYTES;
+            }
+            size_t size = MIN(left, row.size_bytes - offset);
+            if (row.address) {
+                memcpy(row.address + offset, partial.bytes + LINE_BYTES - left, size);
+            }
+            offset += size;
+            left -= size;
+        }
     }
-    for (size_t i = 0; i < size; i += LINE_BYTES) {
-        memcpy(target + i, source + i, LINE_BYTES);
+    while (stream->next_line < stream->line_count) {
+        take_line(stream);
     }
 }
 
-static inline void prefetch_bytes(const uint8_t *address, size_t size)
-{
-    for (size_t i = 0; i < size; i += LINE_BYTES) {
-        __builtin_prefetch(address + i, 0, 2);
-    }
-}
-
-// Takes the next run of at most `most_bytes` that lies in one row. Its size is 0 at the end.
-static inline struct row take_run(struct cursor *cursor, size_t most_bytes)
-{
-    if (cursor->row == cursor->end) {
-        return (struct row){0};
-    }
-    const struct row *row = cursor->row;
-    struct row run = {row->address ? row->address + cursor->offset : NULL,
-                      MIN(most_bytes, row->size_bytes - cursor->offset)};
-    cursor->offset += run.size_bytes;
-    if (cursor->offset == row->size_bytes) {
-        cursor->row++;
-        cursor->offset = 0;
-    }
-    return run;
-}
-
-static struct cursor list_rows(const struct kv_batch *batch, const struct kv_cell *cell,
-                               struct row *rows)
+static void list_rows(const struct kv_batch *batch, const struct kv_cell *cell, struct rows *rows)
 {
     const struct kv_layer *layer = &batch->layers[cell->layer];
-    struct row *next = rows;
+    struct row *next = rows->items;
     for (uint32_t token = 0; token < cell->token_count; token++) {
         int32_t slot = batch->slots[cell->first_slot + token];
         uint32_t block = (uint32_t)slot / layer->block_tokens;
@@ -110,100 +197,47 @@ static struct cursor list_rows(const struct kv_batch *batch, const struct kv_cel
             next++;
         }
     }
-    return (struct cursor){rows, next, 0};
+    rows->count = (size_t)(next - rows->items);
+    rows->lead = divide_up(PREFETCH_BYTES, layer->entry_bytes) * layer->part_count;
 }
 
-// The rows are scattered, so the processor cannot guess them: `ahead` asks for the next tile's.
-static void gather_tile(uint8_t *tile, size_t size, struct cursor *rows, struct cursor *ahead)
+static uint64_t move_cell(const struct kv_batch *batch, const struct kv_cell *cell,
+                          const struct rows *rows)
 {
-    size_t filled = 0;
-    for (struct row run; filled < size && (run = take_run(rows, size - filled)).address;) {
-        struct row later = take_run(ahead, run.size_bytes);
-        prefetch_bytes(later.address, later.size_bytes);
-        copy_bytes(tile + filled, run.address, run.size_bytes);
-        filled += run.size_bytes;
+    uint64_t raw_bytes = (uint64_t)cell->token_count * batch->layers[cell->layer].entry_bytes;
+    uint64_t stored_bytes = round_up(raw_bytes, CELL_ALIGNMENT);
+    _Alignas(LINE_BYTES) uint8_t secret[XXH_SECRET_DEFAULT_SIZE];
+    XXH3_initCustomSecret(secret, cell->seed);
+    struct stream stream = {XXH3_INIT_ACC, secret, batch->pool + cell->offset, 0,
+                            stored_bytes / LINE_BYTES};
+    if (batch->direction == KV_PACK) {
+        pack_rows(&stream, rows);
+    } else {
+        unpack_rows(&stream, rows);
     }
-    memset(tile + filled, 0, size - filled);
+    return XXH3_mergeAccs(stream.accumulators, secret + XXH_SECRET_MERGEACCS_START,
+                          stored_bytes * XXH_PRIME64_1);
 }
 
-static void scatter_tile(const uint8_t *tile, size_t size, struct cursor *rows)
-{
-    size_t taken = 0;
-    for (struct row run; taken < size && (run = take_run(rows, size - taken)).size_bytes;) {
-        if (run.address) {
-            stream_bytes(run.address, tile + taken, run.size_bytes);
-        }
-        taken += run.size_bytes;
-    }
-}
-
-static void pack_cell(uint8_t *stored, size_t stored_bytes, struct cursor rows, XXH3_state_t *hash)
-{
-    _Alignas(LINE_BYTES) uint8_t tile[TILE_BYTES];
-    struct cursor ahead = rows;
-    for (size_t skipped = 0; skipped < 2 * sizeof tile && ahead.row < ahead.end;) {
-        struct row run = take_run(&ahead, sizeof tile);
-        prefetch_bytes(run.address, run.size_bytes);
-        skipped += run.size_bytes;
-    }
-    for (size_t offset = 0; offset < stored_bytes; offset += sizeof tile) {
-        size_t size = MIN(sizeof tile, stored_bytes - offset);
-        gather_tile(tile, size, &rows, &ahead);
-        stream_bytes(stored + offset, tile, size);
-        XXH3_64bits_update(hash, tile, size);
-    }
-}
-
-static void unpack_cell(const uint8_t *stored, size_t stored_bytes, struct cursor rows,
-                        XXH3_state_t *hash)
-{
-    _Alignas(LINE_BYTES) uint8_t tile[TILE_BYTES];
-    for (size_t offset = 0; offset < stored_bytes; offset += sizeof tile) {
-        size_t size = MIN(sizeof tile, stored_bytes - offset);
-        size_t later = MIN(offset + 2 * sizeof tile, stored_bytes);
-        prefetch_bytes(stored + later, MIN(size, stored_bytes - later));
-        copy_bytes(tile, stored + offset, size);
-        scatter_tile(tile, size, &rows);
-        XXH3_64bits_update(hash, tile, size);
-    }
-}
-
-// Orders the streaming stores before whatever follows.
-static void finish_streaming(void)
-{
-#ifdef __x86_64__
-    _mm_sfence();
-#endif
-}
-
-static void clear_rows(struct cursor rows)
+static void clear_rows(const struct rows *rows)
 {
     finish_streaming();
-    for (; rows.row < rows.end; rows.row++) {
-        if (rows.row->address) {
-            memset(rows.row->address, 0, rows.row->size_bytes);
+    for (const struct row *row = rows->items; row < rows->items + rows->count; row++) {
+        if (row->address) {
+            memset(row->address, 0, row->size_bytes);
         }
     }
 }
 
 void KV_CPU_RUN(const struct kv_batch *batch)
 {
-    struct row storage[KVF_MAX_CHUNK_TOKENS * KVF_MAX_PARTS];
-    XXH3_state_t hash = {0};
+    struct rows rows;
     for (uint32_t i = 0; i < batch->cell_count; i++) {
         const struct kv_cell *cell = &batch->cells[i];
-        uint64_t raw_bytes = (uint64_t)cell->token_count * batch->layers[cell->layer].entry_bytes;
-        size_t stored_bytes = round_up(raw_bytes, CELL_ALIGNMENT);
-        struct cursor rows = list_rows(batch, cell, storage);
-        XXH3_64bits_reset_withSeed(&hash, cell->seed);
-        if (batch->direction == KV_PACK) {
-            pack_cell(batch->pool + cell->offset, stored_bytes, rows, &hash);
-        } else {
-            unpack_cell(batch->pool + cell->offset, stored_bytes, rows, &hash);
-        }
-        batch->checksums[i] = XXH3_64bits_digest(&hash);
+        list_rows(batch, cell, &rows);
+        batch->checksums[i] = move_cell(batch, cell, &rows);
         if (batch->direction == KV_UNPACK && batch->checksums[i] != cell->checksum) {
-            clear_rows(rows);
+            clear_rows(&rows);
         }
     }
     finish_streaming();
