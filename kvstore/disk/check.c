@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "kernels/kv/shard.h"
+#include "kvstore/core/catalog.h"
 #include "kvstore/disk/records.h"
 
 struct checker {
@@ -13,6 +14,7 @@ struct checker {
     struct check_report *report;
     struct directory directory;
     struct records records;
+    struct catalog catalog;
     struct buffer deletions;
     uint8_t *shard; // aligned for O_DIRECT
     uint64_t shard_capacity;
@@ -43,11 +45,21 @@ static kvf_status check_shard(struct checker *checker, uint64_t offset, uint64_t
     return KVF_OK;
 }
 
+static kvf_status note_space(void *context, const struct namespace_shape *shape,
+                             const char *description)
+{
+    struct checker *checker = context;
+    return catalog_add(&checker->catalog, shape, description) ? KVF_OK : FAIL_NO_MEMORY();
+}
+
 static kvf_status check_run(void *context, uint32_t first_page, const struct run_record *record)
 {
     struct checker *checker = context;
     const struct check_options *options = checker->options;
     const char *damage = record ? NULL : "its record in the index is damaged";
+    if (record && !catalog_find(&checker->catalog, &record->namespace_id)) {
+        damage = "the record of its namespace is damaged or missing";
+    }
     uint64_t offset = (uint64_t)first_page * PAGE_BYTES;
     for (uint32_t i = 0; !damage && i < record->shard_count; i++) {
         const struct recorded_shard *shard = &record->shards[i];
@@ -68,6 +80,14 @@ static kvf_status check_run(void *context, uint32_t first_page, const struct run
     return KVF_OK;
 }
 
+static kvf_status check_records(struct checker *checker)
+{
+    TRY(records_open(&checker->records, &checker->directory, checker->options->repair));
+    checker->report->total_records = records_run_count(&checker->records);
+    struct record_visitor visitor = {checker, .space = note_space, .run = check_run};
+    return records_visit(&checker->records, &visitor);
+}
+
 static kvf_status run_check(struct checker *checker, const char *path)
 {
     TRY(directory_claim(&checker->directory, path));
@@ -75,13 +95,17 @@ static kvf_status run_check(struct checker *checker, const char *path)
         return KVF_UNSUPPORTED; // directory_claim has said why
     }
     TRY(directory_open_data(&checker->directory));
-    TRY(records_open(&checker->records, &checker->directory, checker->options->repair));
-    checker->report->total_records = records_run_count(&checker->records);
-    TRY(records_visit(&checker->records, &(struct record_visitor){checker, .run = check_run}));
+    kvf_status status = check_records(checker);
+    if (status == KVF_CORRUPT) {
+        return FAIL(status, "%s. Remove %s to start that drive empty", kvf_last_error(),
+                    directory_index_path(&checker->directory).text);
+    }
+    TRY(status);
     bool repairs = checker->options->repair && checker->report->damaged_records > 0;
     int error = repairs ? records_commit(&checker->records, &checker->deletions) : 0;
     if (error != 0) {
-        return FAIL(KVF_IO_ERROR, "cannot change the index of %s: %s", path, mdb_strerror(error));
+        return FAIL(KVF_IO_ERROR, "cannot change the index of %s: %s", path,
+                    records_error_text(error));
     }
     return KVF_OK;
 }
@@ -94,6 +118,7 @@ kvf_status check_directory(const char *path, const struct check_options *options
     kvf_status status = run_check(&checker, path);
     records_close(&checker.records);
     directory_close(&checker.directory);
+    catalog_clear(&checker.catalog);
     buffer_free(&checker.deletions);
     free(checker.shard);
     return status;

@@ -162,7 +162,8 @@ kvf_status directory_prepare(struct directory *directory, uint64_t budget_bytes)
     if (directory->state != DIRECTORY_CURRENT) {
         TRY(start_afresh(directory));
     }
-    if (!has_file(directory, DATA_FILE) && has_file(directory, INDEX_FILE)) {
+    directory->lost_data = !has_file(directory, DATA_FILE) && has_file(directory, INDEX_FILE);
+    if (directory->lost_data) {
         LOG_WARNING("the data file of %s is gone: its chunks will be misses", directory->path.text);
     }
     uint64_t share_bytes = MAX(MIN(budget_bytes / 16, GIB), budget_bytes / 2048);

@@ -23,6 +23,7 @@ struct directory {
     uint64_t data_bytes;
     uint64_t index_bytes; // the index's share of the drive's budget
     bool has_direct_io;
+    bool lost_data; // the data file was made anew beside an old index
 };
 
 // Locks an existing directory and reads its version; it changes nothing. For a foreign one it

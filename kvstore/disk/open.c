@@ -124,6 +124,10 @@ static kvf_status recover_run(void *context, uint32_t first_page, const struct r
 {
     struct recovery *recovery = context;
     struct store *store = recovery->store;
+    if (recovery->drive->directory.lost_data) {
+        changes_delete_run(&recovery->drive->changes, first_page);
+        return KVF_OK;
+    }
     struct space *space = record ? catalog_find(&store->catalog, &record->namespace_id) : NULL;
     bool is_purged =
         record && record->generation <

@@ -10,6 +10,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "kvstore/core/catalog.h"
 
@@ -26,9 +27,61 @@ struct change {
     uint32_t value_bytes;
 };
 
+enum {
+    ERROR_CUT_SHORT = MDB_KEYEXIST - 1 // just outside LMDB's own codes
+};
+
+const char *records_error_text(int error)
+{
+    return error == ERROR_CUT_SHORT ? "the index file was cut short" : mdb_strerror(error);
+}
+
 static kvf_status status_of(int error)
 {
     return error < 0 ? KVF_CORRUPT : KVF_IO_ERROR; // LMDB's own errors are negative
+}
+
+static int file_of(const struct records *records)
+{
+    int fd = -1;
+    mdb_env_get_fd(records->environment, &fd);
+    return fd;
+}
+
+static void read_mapped_bytes(struct records *records)
+{
+    MDB_envinfo information = {0};
+    MDB_stat statistics = {0};
+    mdb_env_info(records->environment, &information);
+    mdb_env_stat(records->environment, &statistics);
+    records->mapped_bytes = ((uint64_t)information.me_last_pgno + 1) * statistics.ms_psize;
+}
+
+// LMDB reads through a mapping, where a page beyond the end of the file is a SIGBUS.
+static int check_length(const struct records *records)
+{
+    struct stat file;
+    if (fstat(file_of(records), &file) != 0) {
+        return errno;
+    }
+    return (uint64_t)file.st_size < records->mapped_bytes ? ERROR_CUT_SHORT : 0;
+}
+
+// LMDB does not write a page that a transaction took and freed again. If that was the last one,
+// the file is lengthened, so that it does not look cut short.
+static int commit_transaction(struct records *records, MDB_txn *transaction)
+{
+    int error = mdb_txn_commit(transaction);
+    if (error != 0) {
+        return error;
+    }
+    read_mapped_bytes(records);
+    error = check_length(records);
+    if (error == ERROR_CUT_SHORT) {
+        int fd = file_of(records);
+        error = ftruncate(fd, (off_t)records->mapped_bytes) == 0 && fsync(fd) == 0 ? 0 : errno;
+    }
+    return error;
 }
 
 static int open_tables(struct records *records, bool writable)
@@ -46,43 +99,52 @@ static int open_tables(struct records *records, bool writable)
         mdb_txn_abort(transaction);
         return error;
     }
-    return mdb_txn_commit(transaction);
+    return commit_transaction(records, transaction);
 }
 
 // Keeps the file from children that exec, and has its room set aside in case the disk fills.
 static void tend_file(const struct records *records, uint64_t reserved_bytes)
 {
-    int fd = -1;
-    mdb_env_get_fd(records->environment, &fd);
+    int fd = file_of(records);
     fcntl(fd, F_SETFD, FD_CLOEXEC);
     posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
-    if (reserved_bytes > 0) {
-        fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)reserved_bytes);
+    struct stat file;
+    if (reserved_bytes == 0 || fstat(fd, &file) != 0) {
+        return;
     }
+    // Truncating a file to its own size releases what a larger budget set aside beyond its end.
+    if ((uint64_t)file.st_blocks * S_BLKSIZE > reserved_bytes && ftruncate(fd, file.st_size) != 0) {
+        LOG_WARNING("cannot release the index's spare room: %s", error_text(errno));
+    }
+    fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)reserved_bytes);
 }
 
 kvf_status records_open(struct records *records, const struct directory *directory, bool writable)
 {
     struct path path = directory_index_path(directory);
     struct stat file = {0};
-    stat(path.text, &file);
+    bool is_empty = stat(path.text, &file) == 0 && file.st_size == 0;
     // Only address space. It is ample because a transaction copies the pages that it changes.
     uint64_t map_bytes = 4 * MAX(directory->index_bytes, (uint64_t)file.st_size) + 64 * MIB;
     unsigned flags = MDB_NOSUBDIR | MDB_NOLOCK | (writable ? 0 : MDB_RDONLY);
 
     *records = (struct records){0};
-    int error = mdb_env_create(&records->environment);
+    int error = is_empty && !writable ? ERROR_CUT_SHORT : mdb_env_create(&records->environment);
     if (error == 0) {
         mdb_env_set_maxdbs(records->environment, RECORD_TABLES);
         mdb_env_set_mapsize(records->environment, round_up(map_bytes, MIB));
         error = mdb_env_open(records->environment, path.text, flags, 0600);
     }
     if (error == 0) {
+        read_mapped_bytes(records);
+        error = check_length(records);
+    }
+    if (error == 0) {
         tend_file(records, directory->index_bytes / 2);
         error = open_tables(records, writable);
     }
     if (error != 0) {
-        return FAIL(status_of(error), "cannot open %s: %s", path.text, mdb_strerror(error));
+        return FAIL(status_of(error), "cannot open %s: %s", path.text, records_error_text(error));
     }
     return KVF_OK;
 }
@@ -243,8 +305,8 @@ void changes_put_purge(struct buffer *changes, const struct purge_rule *rule)
 int records_commit(struct records *records, const struct buffer *changes)
 {
     MDB_txn *transaction = NULL;
-    int error =
-        changes->failed ? ENOMEM : mdb_txn_begin(records->environment, NULL, 0, &transaction);
+    int error = changes->failed ? ENOMEM : check_length(records);
+    error = error != 0 ? error : mdb_txn_begin(records->environment, NULL, 0, &transaction);
     for (size_t position = 0; position < changes->size && error == 0;) {
         char *bytes = (char *)changes->data + position;
         struct change change;
@@ -261,5 +323,5 @@ int records_commit(struct records *records, const struct buffer *changes)
         mdb_txn_abort(transaction);
         return error;
     }
-    return mdb_txn_commit(transaction);
+    return commit_transaction(records, transaction);
 }

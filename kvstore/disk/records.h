@@ -44,6 +44,7 @@ struct run_record {
 struct records {
     MDB_env *environment;
     MDB_dbi tables[RECORD_TABLES];
+    uint64_t mapped_bytes; // LMDB may touch this much of the file
 };
 
 // Each is optional. Runs come in the order of the file. A run that fails its own checksum comes
@@ -56,7 +57,7 @@ struct record_visitor {
     kvf_status (*run)(void *context, uint32_t first_page, const struct run_record *record);
 };
 
-// KVF_CORRUPT if the file is no index. Close it whatever is returned.
+// KVF_CORRUPT if the file is no index, or was cut short. Close it whatever is returned.
 kvf_status records_open(struct records *records, const struct directory *directory, bool writable);
 void records_close(struct records *records);
 uint64_t records_run_count(const struct records *records);
@@ -70,7 +71,10 @@ void changes_put_space(struct buffer *changes, const struct namespace_shape *sha
 void changes_delete_space(struct buffer *changes, const kvf_digest *id);
 void changes_put_purge(struct buffer *changes, const struct purge_rule *rule);
 
-// Returns 0, or an error for mdb_strerror.
+// Returns 0, or an error for records_error_text.
 int records_commit(struct records *records, const struct buffer *changes);
+
+// Takes an errno too.
+const char *records_error_text(int error);
 
 #endif

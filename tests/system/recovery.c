@@ -1,0 +1,209 @@
+// What a store, and `kvferry check`, make of a drive that changed while no store ran.
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "kvstore/disk/check.h"
+#include "kvstore/disk/records.h"
+#include "tests/support/oracle.h"
+
+enum {
+    CHUNKS = 10,
+    LENGTH = CHUNKS * SMALL_CHUNK_TOKENS
+};
+
+static struct model *model;
+static struct rank *rank;
+static struct text *text;
+
+static struct text *text_about(uint32_t topic)
+{
+    return make_text(model, (struct text){.length = LENGTH, .topic = topic});
+}
+
+static int start(void **state)
+{
+    set_up_world(state);
+    world.client = open_client(0);
+    model = make_small_model();
+    rank = make_rank(model, (struct layout){.max_tokens = LENGTH});
+    text = text_about(0);
+    return 0;
+}
+
+static void restart(void)
+{
+    stop_store();
+    start_store_with_disk("1M", "16M");
+}
+
+static void store_and_stop(void)
+{
+    start_store_with_disk("1M", "16M");
+    store_text(rank, text);
+    stop_store();
+}
+
+static struct path file_path(const char *name)
+{
+    return path_format("%s/%s", world.disks[0].text, name);
+}
+
+static struct stat status_of_file(const char *name)
+{
+    struct stat file;
+    assert_int_equal(stat(file_path(name).text, &file), 0);
+    return file;
+}
+
+static void ignore_progress(void *context, const struct check_report *report)
+{
+}
+
+static void ignore_damage(void *context, uint64_t offset, const kvf_digest *key, const char *what)
+{
+}
+
+static kvf_status check_drive(bool repair, struct check_report *report)
+{
+    struct check_options options = {repair, .progress = ignore_progress, .damage = ignore_damage};
+    return check_directory(world.disks[0].text, &options, report);
+}
+
+static void the_budget_may_change_between_runs(void **state)
+{
+    start_store_with_disk("1M", "16M");
+    for (uint32_t topic = 0; topic < 50; topic++) {
+        store_text(rank, text_about(topic));
+    }
+    stop_store();
+    start_store_with_disk("1M", "8M");
+    assert_int_equal(restore_text(rank, text), LENGTH);
+    assert_int_equal(held_tokens(text_about(49)), 0);
+    assert_int_equal(count_in_log("lay beyond --disk-size"), 1);
+    restart();
+    assert_int_equal(restore_text(rank, text), LENGTH);
+}
+
+static void an_index_that_is_no_index_starts_the_drive_empty(void **state)
+{
+    start_store_with_disk("1M", "16M");
+    store_text(rank, text);
+    stop_store();
+    assert_ok(write_text_file(path_format("%s/index", world.disks[0].text).text, "not LMDB"));
+    start_store_with_disk("1M", "16M");
+    assert_int_equal(count_in_log("The drive starts empty"), 1);
+    assert_int_equal(held_tokens(text), 0);
+    store_text(rank, text);
+    restart();
+    assert_ok(load_text(rank, text));
+}
+
+static void a_smaller_budget_takes_room_back_from_the_index(void **state)
+{
+    start_store_with_disk("1M", "128M");
+    restart();
+    assert_in_range(status_of_file("data").st_blocks + status_of_file("index").st_blocks, 1,
+                    16 * MIB / S_BLKSIZE);
+}
+
+static void an_index_cut_short_is_named_and_starts_the_drive_empty(void **state)
+{
+    store_and_stop();
+    assert_int_equal(truncate(file_path("index").text, status_of_file("index").st_size / 2), 0);
+    struct check_report report;
+    struct path remedy = path_format("cut short. Remove %s", file_path("index").text);
+    assert_error(check_drive(false, &report), KVF_CORRUPT, remedy.text);
+    assert_error(check_drive(true, &report), KVF_CORRUPT, remedy.text);
+    start_store_with_disk("1M", "16M");
+    assert_int_equal(count_in_log("cut short. The drive starts empty"), 1);
+    assert_int_equal(held_tokens(text), 0);
+    store_text(rank, text);
+    restart();
+    assert_ok(load_text(rank, text));
+}
+
+// A commit that grows the tree and shrinks it again leaves pages at the end unwritten.
+static void a_sound_index_is_never_taken_for_cut_short(void **state)
+{
+    struct directory directory = {.path = world.directory};
+    struct records records;
+    assert_ok(records_open(&records, &directory, true));
+    for (uint32_t count = 10; count < 400; count += 10) {
+        struct buffer changes = {0};
+        for (uint32_t page = 0; page < count; page++) {
+            changes_put_run(&changes, &(struct run_record){.first_page = page, .shard_count = 1});
+        }
+        for (uint32_t page = count - 1; page > 0; page--) {
+            changes_delete_run(&changes, page);
+        }
+        assert_int_equal(records_commit(&records, &changes), 0);
+        buffer_free(&changes);
+        records_close(&records);
+        assert_ok(records_open(&records, &directory, true));
+    }
+    records_close(&records);
+}
+
+static void a_deleted_data_file_takes_its_chunks_and_leaves_the_purges(void **state)
+{
+    store_and_stop();
+    start_store(FLAGS("--ram", "1M", "--disk", world.disks[1].text, "--disk-size", "16M"));
+    store_text(rank, text_about(1));
+    restart();
+    assert_ok(kvf_client_purge(world.client, &KVF_INIT(kvf_purge_params, .all = true), NULL));
+    store_text(rank, text);
+    stop_store();
+    assert_int_equal(unlink(file_path("data").text), 0);
+    start_store_with_disk("1M", "16M");
+    assert_int_equal(held_tokens(text), 0);
+    stop_store();
+    start_store(FLAGS("--ram", "1M", "--disk", world.disks[0].text, "--disk", world.disks[1].text,
+                      "--disk-size", "32M"));
+    assert_int_equal(held_tokens(text), 0);
+    assert_int_equal(held_tokens(text_about(1)), 0);
+}
+
+// In every copy that the file has of it.
+static void damage_the_namespace_record(void)
+{
+    static char index[1 << 20];
+    static const char word[] = "\"bfloat16\"";
+    int fd = open(file_path("index").text, O_RDWR);
+    ssize_t size = read(fd, index, sizeof index);
+    assert_in_range(size, 1, sizeof index - 1);
+    for (char *found; (found = memmem(index, (size_t)size, word, strlen(word)));) {
+        found[1] ^= 1;
+    }
+    assert_int_equal(pwrite(fd, index, (size_t)size, 0), size);
+    close(fd);
+}
+
+static void check_counts_the_runs_of_a_damaged_namespace(void **state)
+{
+    struct check_report report;
+    store_and_stop();
+    assert_ok(check_drive(false, &report));
+    assert_int_equal(report.damaged_records, 0);
+    damage_the_namespace_record();
+    assert_ok(check_drive(true, &report));
+    assert_int_equal(report.damaged_records, CHUNKS);
+    assert_ok(check_drive(false, &report));
+    assert_int_equal(report.total_records, 0);
+}
+
+int main(int count, char **arguments)
+{
+    begin_tests(count, arguments);
+    const struct CMUnitTest tests[] = {
+        TEST_AFTER(start, the_budget_may_change_between_runs),
+        TEST_AFTER(start, an_index_that_is_no_index_starts_the_drive_empty),
+        TEST_AFTER(start, a_smaller_budget_takes_room_back_from_the_index),
+        TEST_AFTER(start, an_index_cut_short_is_named_and_starts_the_drive_empty),
+        TEST_AFTER(start, a_sound_index_is_never_taken_for_cut_short),
+        TEST_AFTER(start, a_deleted_data_file_takes_its_chunks_and_leaves_the_purges),
+        TEST_AFTER(start, check_counts_the_runs_of_a_damaged_namespace),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
