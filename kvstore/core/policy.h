@@ -9,7 +9,8 @@ enum eviction_rank {
     RANK_SUPERSEDED,
     RANK_LEAF,
     RANK_LAST_RESORT,
-    RANK_KEPT, // not a candidate
+    RANK_UNWRITTEN, // queued for the disk: evicting it loses it
+    RANK_KEPT,      // not a candidate
 };
 
 struct policy {

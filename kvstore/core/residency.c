@@ -16,15 +16,19 @@ static enum eviction_rank rank_in(const struct chunk *chunk, enum tier tier)
         (chunk->holds > 0 && !backed_by_disk)) {
         return RANK_KEPT;
     }
+    bool is_queued = tier == TIER_RAM && chunk->queued_ns != 0;
     if (chunk->space->full_groups != 0) {
         if (chunk->children_in[tier] > 0) {
             return backed_by_disk ? RANK_LAST_RESORT : RANK_KEPT;
         }
         if (chunk->children_in[other] > 0 && !chunk->whole_in[other]) {
-            return RANK_LAST_RESORT;
+            return is_queued ? RANK_UNWRITTEN : RANK_LAST_RESORT;
         }
     }
-    return chunk->superseded ? RANK_SUPERSEDED : RANK_LEAF;
+    if (chunk->superseded) {
+        return RANK_SUPERSEDED;
+    }
+    return is_queued ? RANK_UNWRITTEN : RANK_LEAF;
 }
 
 static void update_ranks(struct store *store, const struct chunk *chunk)

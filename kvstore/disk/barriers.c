@@ -77,16 +77,30 @@ static bool has_passed(const struct disk_tier *disk, struct barrier *barrier)
     return passed;
 }
 
+// A failed drive lacks the rule, and would serve the chunks to a store started on it alone.
+static kvf_status purge_outcome(const struct disk_tier *disk)
+{
+    kvf_status status = KVF_OK;
+    for (const struct drive *drive = disk->drives; drive < disk->drives + disk->drive_count;
+         drive++) {
+        if (drive->failed && status == KVF_OK) {
+            status = FAIL(KVF_IO_ERROR,
+                          "the chunks are gone from the running store, but they would return "
+                          "with a drive that has failed: before it is used again, empty %s",
+                          drive->directory.label);
+        } else if (drive->failed) {
+            set_last_error("%s and %s", kvf_last_error(), drive->directory.label);
+        }
+    }
+    return status;
+}
+
 static kvf_status outcome(const struct disk_tier *disk, const struct barrier *barrier)
 {
-    bool has_live_drive = disk->drive_count == 0 || disk_has_live_drive(disk);
     if (barrier->request.type == MESSAGE_PURGE) {
-        return has_live_drive
-                   ? KVF_OK
-                   : FAIL(KVF_IO_ERROR, "the chunks are gone from the running store, but "
-                                        "every drive has failed, so they would return "
-                                        "with it: empty the --disk directories");
+        return purge_outcome(disk);
     }
+    bool has_live_drive = disk->drive_count == 0 || disk_has_live_drive(disk);
     bool lost_writes = disk->write_errors != barrier->session->seen_write_errors;
     barrier->session->seen_write_errors = disk->write_errors;
     if (lost_writes || !has_live_drive) {

@@ -10,6 +10,8 @@
 #include "kvstore/core/residency.h"
 
 #define COMMIT_DELAY_NS (250 * NS_PER_MS)
+// The silence may be ours: in a process that was stopped, the drive's threads were stopped too.
+#define STALL_GRACE_NS NS_PER_SECOND
 #define COMPLAINT_INTERVAL_NS (10 * NS_PER_SECOND)
 
 enum {
@@ -68,12 +70,16 @@ bool disk_submit(struct store *store, enum job_kind kind, struct chunk *chunk,
 
 static void drop_from_drive(struct store *store, struct chunk *chunk, const struct drive *drive)
 {
+    bool was_on_drive = false;
     FOR_EACH_SHARD(shard, &store->index, chunk) {
         if ((shard->flags & SHARD_ON_DISK) && &store->disk.drives[shard->drive] == drive) {
             shard->flags &= (uint8_t)~SHARD_RECORDED;
             residency_free(store, chunk, shard, TIER_DISK);
+            was_on_drive = true;
         }
     }
+    // A flush that is under way has counted it as written.
+    store->disk.write_errors += was_on_drive && disk_requeue(store, chunk);
     residency_refresh(store, chunk);
 }
 
@@ -82,8 +88,8 @@ static void fail_drive(struct store *store, struct drive *drive, const char *cau
     if (drive->failed) {
         return;
     }
-    LOG_ERROR("giving up the drive %s: %s. Its chunks are now misses, and the store serves on. "
-              "Mend it and restart the store",
+    LOG_ERROR("giving up the drive %s: %s. Chunks that only it had are now misses, and the store "
+              "serves on. Mend it and restart the store",
               drive->directory.path.text, cause);
     drive->failed = true;
     drive_io_cancel(drive->io);
@@ -123,11 +129,11 @@ static void note_error(struct store *store, struct drive *drive, const struct jo
         now_ns - store->disk.last_complaint_ns > COMPLAINT_INTERVAL_NS) {
         store->disk.last_complaint_ns = now_ns;
         LOG_WARNING("a %s failed on %s: %s", verbs[job->kind], drive->directory.path.text,
-                    mdb_strerror(job->error));
+                    records_error_text(job->error));
     }
     // After a failed sync, nothing tells which writes were lost.
     if (job->kind == JOB_COMMIT || ++drive->errors_in_a_row >= MAX_ERRORS_IN_A_ROW) {
-        fail_drive(store, drive, mdb_strerror(job->error));
+        fail_drive(store, drive, records_error_text(job->error));
     }
 }
 
@@ -156,6 +162,7 @@ static void finish(struct store *store, struct drive *drive, struct job *job, ui
     histogram_add(&store->counters.durations[timed[job->kind]], now_ns - job->started_ns);
     drive->job_count--;
     drive->last_heard_ns = now_ns;
+    drive->grace_ends_ns = 0;
     if (job->chunk) {
         residency_unpin(store, job->chunk);
     }
@@ -173,6 +180,27 @@ static void close_if_finished(struct drive *drive)
     }
 }
 
+static uint64_t stall_deadline_ns(const struct disk_tier *disk, const struct drive *drive)
+{
+    if (drive->job_count == 0) {
+        return NO_DEADLINE;
+    }
+    return drive->grace_ends_ns != 0 ? drive->grace_ends_ns
+                                     : drive->last_heard_ns + disk->stall_timeout_ns;
+}
+
+static void check_stall(struct store *store, struct drive *drive, uint64_t now_ns)
+{
+    if (now_ns < stall_deadline_ns(&store->disk, drive)) {
+        return;
+    }
+    if (drive->grace_ends_ns == 0) {
+        drive->grace_ends_ns = clock_now_ns() + STALL_GRACE_NS;
+    } else {
+        fail_drive(store, drive, "it has stopped answering");
+    }
+}
+
 void disk_collect(struct store *store, uint64_t now_ns)
 {
     struct disk_tier *disk = &store->disk;
@@ -180,9 +208,7 @@ void disk_collect(struct store *store, uint64_t now_ns)
         for (struct job *job; drive->job_count > 0 && (job = drive_io_take_done(drive->io));) {
             finish(store, drive, job, now_ns);
         }
-        if (drive->job_count > 0 && now_ns >= drive->last_heard_ns + disk->stall_timeout_ns) {
-            fail_drive(store, drive, "it has stopped answering");
-        }
+        check_stall(store, drive, now_ns);
         if (drive->changes.size > 0 && drive->commit_due_ns == 0) {
             check_files(store, drive);
         }
@@ -227,9 +253,7 @@ uint64_t disk_start_commits(struct store *store, uint64_t now_ns)
         }
         uint64_t commit_ns = commit_if_due(disk, drive, now_ns);
         next_ns = MIN(next_ns, commit_ns);
-        if (drive->job_count > 0) {
-            next_ns = MIN(next_ns, drive->last_heard_ns + disk->stall_timeout_ns);
-        }
+        next_ns = MIN(next_ns, stall_deadline_ns(disk, drive));
     }
     return next_ns;
 }

@@ -23,6 +23,7 @@ struct drive {
     uint32_t errors_in_a_row;
     uint32_t job_count;
     uint64_t last_heard_ns; // when a job last ended, or one began while there was none
+    uint64_t grace_ends_ns; // 0 unless it has been silent for the stall timeout
     uint64_t writing_bytes;
     uint64_t record_count;
     uint64_t shard_count;
@@ -58,8 +59,13 @@ void disk_tier_close(struct disk_tier *disk);
 
 // ---- writes.c ----
 
-// Queues the chunk if it has shards that the disk lacks.
+// Queues the chunk if it has shards that the disk lacks. Being queued changes a chunk's rank, so
+// the callers of these three refresh or unpin it afterwards.
 void disk_enqueue(struct store *store, struct chunk *chunk, bool must_reach_disk);
+
+// For a chunk whose copy on a drive was lost. It goes first, since its descendants are of no use
+// without it. False if there is nothing to write, or nowhere to write it.
+bool disk_requeue(struct store *store, struct chunk *chunk);
 void disk_dequeue(struct disk_tier *disk, struct chunk *chunk);
 void disk_start_writes(struct store *store, uint64_t now_ns);
 void disk_finish_write(struct store *store, struct drive *drive, const struct job *job);

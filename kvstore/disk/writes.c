@@ -43,6 +43,22 @@ void disk_enqueue(struct store *store, struct chunk *chunk, bool must_reach_disk
     }
 }
 
+bool disk_requeue(struct store *store, struct chunk *chunk)
+{
+    struct disk_tier *disk = &store->disk;
+    if (!disk_has_live_drive(disk) || unwritten_pages(store, chunk) == 0) {
+        return false;
+    }
+    if (chunk->queued_ns == 0) {
+        // Barriers rely on the queue being in the order of these times.
+        const struct chunk *oldest = TAILQ_FIRST(&disk->queue);
+        chunk->queued_ns = oldest ? oldest->queued_ns : clock_now_ns();
+        TAILQ_INSERT_HEAD(&disk->queue, chunk, write_link);
+        disk->queued_count++;
+    }
+    return true;
+}
+
 void disk_dequeue(struct disk_tier *disk, struct chunk *chunk)
 {
     if (chunk->queued_ns != 0) {
@@ -262,4 +278,5 @@ void disk_finish_write(struct store *store, struct drive *drive, const struct jo
     for (uint32_t i = 0; i < job->segment_count; i++) {
         residency_free(store, job->chunk, job->segments[i].shard, TIER_DISK);
     }
+    disk_requeue(store, job->chunk); // a drive that keeps failing is given up, which ends this
 }

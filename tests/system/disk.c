@@ -1,4 +1,4 @@
-// The disk tier across restarts, and on drives that misbehave.
+// The disk tier at work, and on drives that misbehave.
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -101,21 +101,6 @@ static void chunks_become_durable_unasked(void **state)
     assert_int_equal(restore_text(rank, text), LENGTH);
 }
 
-static void the_budget_may_change_between_runs(void **state)
-{
-    start_store_with_disk("1M", "16M");
-    for (uint32_t topic = 0; topic < 50; topic++) {
-        store_text(rank, text_about(topic));
-    }
-    stop_store();
-    start_store_with_disk("1M", "8M");
-    assert_int_equal(restore_text(rank, text), LENGTH);
-    assert_int_equal(held_tokens(text_about(49)), 0);
-    assert_int_equal(count_in_log("lay beyond --disk-size"), 1);
-    restart();
-    assert_int_equal(restore_text(rank, text), LENGTH);
-}
-
 static void concurrent_loads_share_one_read(void **state)
 {
     enum {
@@ -146,7 +131,7 @@ static void concurrent_loads_share_one_read(void **state)
     assert_int_equal(stat_of("read_bytes", "disk"), CHUNKS * SMALL_CHUNK_BYTES);
 }
 
-static void a_failed_write_is_a_miss_and_a_short_one_is_finished(void **state)
+static void a_failed_write_is_repeated_and_a_short_one_is_finished(void **state)
 {
     static const int errors[] = {EIO, ENOSPC, 0};
     for (uint32_t i = 0; i < 2 * COUNT_OF(errors); i++) {
@@ -159,22 +144,54 @@ static void a_failed_write_is_a_miss_and_a_short_one_is_finished(void **state)
         store_text(rank, written);
         assert_status(flush(), error ? KVF_IO_ERROR : KVF_OK);
         assert_int_equal(stat_of("disk_errors", NULL), error != 0);
+        assert_ok(flush());
         restart();
-        assert_int_equal(restore_text(rank, written) == LENGTH, error == 0);
+        assert_int_equal(restore_text(rank, written), LENGTH);
         assert_int_equal(stat_of("checksum_failures", NULL), 0);
         stop_store();
     }
     assert_int_equal(count_in_log("No space left on device"), 2);
 }
 
+static struct text *front_of_text(uint32_t chunk_count)
+{
+    return make_text(model, (struct text){.length = chunk_count * SMALL_CHUNK_TOKENS});
+}
+
+// As an engine does that has the front already. It does not wait for room.
+static void store_text_after(uint32_t chunk_count)
+{
+    kvf_transfer_params params = transfer_of(rank, text);
+    params.first_token = chunk_count * SMALL_CHUNK_TOKENS;
+    rank_fill(rank, text);
+    assert_ok(run_store(rank, params));
+}
+
+static void a_failed_write_does_not_cost_the_descendants(void **state)
+{
+    start_faulty_store();
+    world.faults->failing_writes = 1;
+    world.faults->write_error = EIO;
+    store_text(rank, front_of_text(1));
+    assert_status(flush(), KVF_IO_ERROR);
+    store_text_after(1);
+    assert_ok(flush());
+    restart();
+    assert_int_equal(restore_text(rank, text), LENGTH);
+}
+
 // The kernel cuts short the write that crosses the limit, and fails those beyond it.
 static void io_uring_writes_that_fail_are_misses(void **state)
 {
     start_store_with_disk("1M", "16M");
+    store_text(rank, front_of_text(6));
+    assert_ok(flush());
     rlim_t limit = (rlim_t)6 * SMALL_CHUNK_BYTES + SHARD_BYTES;
     assert_int_equal(prlimit(world.store, RLIMIT_FSIZE, &(struct rlimit){limit, limit}, NULL), 0);
     store_text(rank, text);
     assert_status(flush(), KVF_IO_ERROR);
+    EVENTUALLY(count_in_log("giving up the drive") == 1)
+        ; // no repetition can succeed
     assert_int_equal(held_tokens(text), LENGTH);
     signal_store(SIGKILL);
     start_store_with_disk("1M", "16M");
@@ -236,20 +253,6 @@ static void a_file_cut_short_under_a_running_store_is_a_miss(void **state)
     assert_int_equal(restore_text(rank, text), 2 * SMALL_CHUNK_TOKENS);
 }
 
-static void an_index_that_is_no_index_starts_the_drive_empty(void **state)
-{
-    start_store_with_disk("1M", "16M");
-    store_text(rank, text);
-    stop_store();
-    assert_ok(write_text_file(path_format("%s/index", world.disks[0].text).text, "not LMDB"));
-    start_store_with_disk("1M", "16M");
-    assert_int_equal(count_in_log("The drive starts empty"), 1);
-    assert_int_equal(held_tokens(text), 0);
-    store_text(rank, text);
-    restart();
-    assert_ok(load_text(rank, text));
-}
-
 static void serves_on_without_its_drive(const char *cause)
 {
     EVENTUALLY(stat_of("capacity_bytes", "disk") == 0)
@@ -302,6 +305,34 @@ static void a_failed_sync_gives_the_drive_up(void **state)
     assert_int_equal(held_tokens(text), 0);
 }
 
+static void an_index_cut_short_under_a_running_store_gives_the_drive_up(void **state)
+{
+    start_store_with_disk("1M", "16M");
+    store_text(rank, text);
+    assert_ok(flush());
+    assert_int_equal(truncate(path_format("%s/index", world.disks[0].text).text, 0), 0);
+    store_text(rank, text_about(1));
+    serves_on_without_its_drive("the index file was cut short");
+}
+
+static void a_store_that_was_stopped_keeps_its_drive(void **state)
+{
+    start_store(FLAGS("--ram", "1M", "--disk", world.disks[0].text, "--disk-size", "16M",
+                      "--no-io-uring", "--stall-timeout-ms", "2000"));
+    world.faults->stall_writes = true;
+    store_text(rank, text);
+    EVENTUALLY(world.faults->stalled_count > 0)
+        ;
+    freeze_store();
+    uint64_t timed_out_ns = deadline_after_ms(2000);
+    EVENTUALLY(clock_now_ns() > timed_out_ns)
+        ;
+    world.faults->stall_writes = false;
+    assert_int_equal(kill(world.store, SIGCONT), 0);
+    assert_ok(flush());
+    assert_int_equal(count_in_log("giving up"), 0);
+}
+
 static void a_silent_drive_is_given_up(void **state)
 {
     start_store(FLAGS("--ram", "1M", "--disk", world.disks[0].text, "--disk-size", "16M",
@@ -333,6 +364,30 @@ static void a_stalled_disk_holds_up_no_store_and_no_hit_in_ram(void **state)
     assert_int_equal(count_in_log("giving up"), 0);
     *world.faults = (struct faults){0};
     assert_ok(load_text(rank, text));
+}
+
+static void parents_on_disk_leave_ram_before_leaves_that_are_not(void **state)
+{
+    enum {
+        WRITTEN = 3,
+        POOL_CHUNKS = 42
+    };
+    start_faulty_store();
+    store_text(rank, front_of_text(WRITTEN));
+    assert_ok(flush());
+    world.faults->stall_writes = true;
+    store_text_after(WRITTEN);
+    for (uint32_t topic = 1; topic <= POOL_CHUNKS - CHUNKS + WRITTEN; topic++) {
+        struct text *fresh =
+            make_text(model, (struct text){.length = SMALL_CHUNK_TOKENS, .topic = topic});
+        rank_fill(rank, fresh);
+        assert_ok(run_store(rank, transfer_of(rank, fresh)));
+    }
+    assert_int_equal(stat_of("evictions", "ram"), WRITTEN);
+    assert_int_equal(stat_of("unwritten_chunks", NULL), 0);
+    world.faults->stall_writes = false;
+    restart();
+    assert_int_equal(restore_text(rank, text), LENGTH);
 }
 
 static void start_on_two_drives(void)
@@ -369,6 +424,19 @@ static void a_failed_drive_loses_only_its_chunks(void **state)
     assert_int_equal(restore_text(rank, text), LENGTH);
 }
 
+static void what_ram_has_of_a_failed_drive_moves_to_another(void **state)
+{
+    start_on_two_drives();
+    store_text(rank, front_of_text(2));
+    assert_ok(flush());
+    remove_tree(world.disks[1].text);
+    EVENTUALLY(stat_of("capacity_bytes", "disk") < 16 * MIB)
+        ;
+    store_text_after(2);
+    restart();
+    assert_int_equal(restore_text(rank, text), LENGTH);
+}
+
 static void a_container_gets_fallbacks_each_named_once(void **state)
 {
     world.in_container = true;
@@ -392,19 +460,22 @@ int main(int count, char **arguments)
     const struct CMUnitTest tests[] = {
         TEST_AFTER(start, sigterm_flushes),
         TEST_AFTER(start, chunks_become_durable_unasked),
-        TEST_AFTER(start, the_budget_may_change_between_runs),
         TEST_AFTER(start, concurrent_loads_share_one_read),
-        TEST_AFTER(start, a_failed_write_is_a_miss_and_a_short_one_is_finished),
+        TEST_AFTER(start, a_failed_write_is_repeated_and_a_short_one_is_finished),
+        TEST_AFTER(start, a_failed_write_does_not_cost_the_descendants),
         TEST_AFTER(start, io_uring_writes_that_fail_are_misses),
         TEST_AFTER(start, damaged_data_is_a_counted_miss),
         TEST_AFTER(start, a_file_cut_short_under_a_running_store_is_a_miss),
-        TEST_AFTER(start, an_index_that_is_no_index_starts_the_drive_empty),
         TEST_AFTER(start, deleted_files_are_reported_and_the_store_serves_on),
         TEST_AFTER(start, a_full_disk_is_reported_and_the_store_serves_on),
         TEST_AFTER(start, a_failed_sync_gives_the_drive_up),
+        TEST_AFTER(start, an_index_cut_short_under_a_running_store_gives_the_drive_up),
+        TEST_AFTER(start, a_store_that_was_stopped_keeps_its_drive),
         TEST_AFTER(start, a_silent_drive_is_given_up),
         TEST_AFTER(start, a_stalled_disk_holds_up_no_store_and_no_hit_in_ram),
+        TEST_AFTER(start, parents_on_disk_leave_ram_before_leaves_that_are_not),
         TEST_AFTER(start, a_failed_drive_loses_only_its_chunks),
+        TEST_AFTER(start, what_ram_has_of_a_failed_drive_moves_to_another),
         TEST_AFTER(start, a_container_gets_fallbacks_each_named_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

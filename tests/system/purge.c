@@ -1,5 +1,7 @@
 // Nothing purged comes back, and nothing else goes.
+#include <errno.h>
 #include <signal.h>
+#include <stdio.h>
 
 #include "tests/support/raw_client.h"
 
@@ -127,6 +129,19 @@ static void a_drive_that_was_away_learns_of_the_purge(void **state)
     }
 }
 
+static void a_purge_names_the_drive_that_missed_it(void **state)
+{
+    stop_store();
+    start_on(0, 2);
+    store_text(rank, make_text(model, (struct text){.length = LENGTH}));
+    assert_ok(kvf_client_flush(world.client, PATIENCE_MS));
+    snprintf(world.faults->only_path, sizeof world.faults->only_path, "/disk1/");
+    world.faults->sync_error = EIO;
+    assert_error(kvf_client_purge(world.client, &KVF_INIT(kvf_purge_params, .all = true), NULL),
+                 KVF_IO_ERROR, path_format("empty %s", world.disks[1].text).text);
+    assert_int_equal(stat_of("chunks", NULL), 0);
+}
+
 static void a_purge_must_say_what_it_takes(void **state)
 {
     assert_error(
@@ -149,6 +164,7 @@ int main(int count, char **arguments)
         TEST_AFTER(start, a_reservation_made_before_is_not_published),
         TEST_AFTER(start, a_store_submitted_before_is_dropped_whole),
         TEST_AFTER(start, a_drive_that_was_away_learns_of_the_purge),
+        TEST_AFTER(start, a_purge_names_the_drive_that_missed_it),
         TEST_AFTER(start, a_purge_must_say_what_it_takes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
