@@ -70,13 +70,25 @@ static kvf_status split_list(const char *text, struct text_list *list)
     return KVF_OK;
 }
 
+// What follows "--" on the command line.
+static const char *word_of(const struct flag *flag)
+{
+    const char *slash = strchr(flag->name, '/');
+    return slash ? slash + 1 : flag->name;
+}
+
+static void name_variable(const struct flag *flag, char name[NAME_BYTES])
+{
+    snprintf(name, NAME_BYTES, "KVFERRY_%s", flag->name);
+    for (char *letter = name; *letter; letter++) {
+        *letter = (char)(strchr("-/", *letter) ? '_' : toupper((unsigned char)*letter));
+    }
+}
+
 static kvf_status read_variable(const struct flag *flag, void *value)
 {
     char name[NAME_BYTES];
-    snprintf(name, sizeof name, "KVFERRY_%s", flag->name);
-    for (char *letter = name; *letter; letter++) {
-        *letter = (char)(*letter == '-' ? '_' : toupper((unsigned char)*letter));
-    }
+    name_variable(flag, name);
     const char *text = getenv(name);
     if (!text || *text == '\0') {
         return KVF_OK;
@@ -93,17 +105,18 @@ static const struct flag *find_flag(const struct flag *flags, const char *word)
     const char *name = word + strspn(word, "-");
     size_t name_length = length - (size_t)(name - word);
     for (const struct flag *flag = flags; flag->name; flag++) {
-        if (name == word + 2 && strlen(flag->name) == name_length &&
-            strncmp(flag->name, name, name_length) == 0) {
+        const char *known = word_of(flag);
+        if (name == word + 2 && strlen(known) == name_length &&
+            strncmp(known, name, name_length) == 0) {
             return flag;
         }
-        if (strncasecmp(flag->name, name, 3) == 0 &&
-            (!similar || strlen(flag->name) == name_length)) {
+        if (strncasecmp(known, name, 3) == 0 && (!similar || strlen(known) == name_length)) {
             similar = flag;
         }
     }
     if (similar) {
-        set_last_error("unknown flag %.*s: did you mean --%s?", (int)length, word, similar->name);
+        set_last_error("unknown flag %.*s: did you mean --%s?", (int)length, word,
+                       word_of(similar));
     } else {
         set_last_error("unknown flag %.*s", (int)length, word);
     }
@@ -120,12 +133,12 @@ static kvf_status read_flag(const struct flag *flag, const char *const **word, v
         text = equals + 1;
     } else if (flag->kind != OPTION_SWITCH) {
         if (!next || strncmp(next, "--", 2) == 0) {
-            return FAIL(KVF_INVALID, "--%s needs a value: %s", flag->name, flag->value_name);
+            return FAIL(KVF_INVALID, "--%s needs a value: %s", word_of(flag), flag->value_name);
         }
         text = *++*word;
     }
     kvf_status status = set_value(flag, text, value);
-    return status == KVF_OK ? KVF_OK : FAIL(status, "--%s: %s", flag->name, kvf_last_error());
+    return status == KVF_OK ? KVF_OK : FAIL(status, "--%s: %s", word_of(flag), kvf_last_error());
 }
 
 kvf_status options_parse(const struct flag *flags, const char *const *arguments, void *values,
@@ -142,6 +155,9 @@ kvf_status options_parse(const struct flag *flags, const char *const *arguments,
         if (!flag) {
             return KVF_INVALID;
         }
+        if (given[flag - flags] && flag->kind != OPTION_LIST) {
+            return FAIL(KVF_INVALID, "--%s may be given only once", word_of(flag));
+        }
         given[flag - flags] = true;
         TRY(read_flag(flag, &word, (char *)values + flag->offset));
     }
@@ -157,8 +173,19 @@ void options_print_help(const struct flag *flags, FILE *out)
 {
     for (const struct flag *flag = flags; flag->name; flag++) {
         char usage[NAME_BYTES];
-        snprintf(usage, sizeof usage, "--%s %s", flag->name,
+        snprintf(usage, sizeof usage, "--%s %s", word_of(flag),
                  flag->value_name ? flag->value_name : "");
         fprintf(out, "  %-26s %s\n", usage, flag->help);
+    }
+}
+
+void options_print_variables(const struct flag *flags, FILE *out)
+{
+    fprintf(out, "A flag that is not given is read from its variable:\n");
+    for (const struct flag *flag = flags; flag->name; flag++) {
+        char name[NAME_BYTES];
+        name_variable(flag, name);
+        fprintf(out, "  --%-24s %s%s\n", word_of(flag), name,
+                flag->kind == OPTION_LIST ? ", with ':' between the values" : "");
     }
 }

@@ -26,7 +26,9 @@ enum option_kind {
 
 // A table of these ends with {0}.
 struct flag {
-    const char *name; // "disk-size" is --disk-size and KVFERRY_DISK_SIZE
+    // "disk-size" is --disk-size and KVFERRY_DISK_SIZE. "purge/model" is --model and
+    // KVFERRY_PURGE_MODEL, for a flag that must not pick up a variable meant for another command.
+    const char *name;
     enum option_kind kind;
     size_t offset; // of its value in the structure being filled
     const char *value_name;
@@ -34,9 +36,10 @@ struct flag {
 };
 
 // `arguments` ends with NULL. Values that are not given keep what `values` holds. Words that
-// belong to no flag go to `operands`, or are an error if that is NULL.
+// belong to no flag go to `operands`, or are an error if that is NULL. Only a list may be repeated.
 kvf_status options_parse(const struct flag *flags, const char *const *arguments, void *values,
                          struct text_list *operands);
 void options_print_help(const struct flag *flags, FILE *out);
+void options_print_variables(const struct flag *flags, FILE *out);
 
 #endif

@@ -29,9 +29,11 @@ static void print_help(const struct command *command)
 {
     printf("%s.\n\nusage: kvferry %s %s\n\n", command->summary, command->name, command->usage);
     options_print_help(command->flags, stdout);
-    printf("\n%sA flag such as --%s may also be given as a variable: KVFERRY_ and its name in "
-           "capitals.\n",
-           command->details ? command->details : "", command->flags->name);
+    printf("\n");
+    if (command->details) {
+        printf("%s\n", command->details);
+    }
+    options_print_variables(command->flags, stdout);
 }
 
 static bool is_help(const char *word)

@@ -89,6 +89,15 @@ static void a_wrong_flag_is_named(void **state)
     assert_error(options_parse(flags, FLAGS("stray"), &values, NULL), KVF_INVALID, "'stray'");
 }
 
+static void only_a_list_may_be_repeated(void **state)
+{
+    struct values values = {0};
+    assert_error(options_parse(flags, FLAGS("--disk-size=1G", "--disk-size", "2G"), &values, NULL),
+                 KVF_INVALID, "--disk-size may be given only once");
+    assert_error(options_parse(flags, FLAGS("--loud", "--loud=no"), &values, NULL), KVF_INVALID,
+                 "--loud may be given only once");
+}
+
 static void structures_can_grow_both_ways(void **state)
 {
     struct {
@@ -156,7 +165,7 @@ int main(int count, char **arguments)
         TEST(sizes_are_read_as_people_write_them), TEST(other_text_is_no_size),
         TEST(flags_go_before_variables),           TEST(a_wrong_flag_is_named),
         TEST(structures_can_grow_both_ways),       TEST(text_stays_text_in_logs_and_metrics),
-        TEST(histogram_buckets_are_cumulative),
+        TEST(histogram_buckets_are_cumulative),    TEST(only_a_list_may_be_repeated),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -21,15 +21,16 @@ struct purge_options {
 
 #define FIELD(name) offsetof(struct purge_options, name)
 
+// The selectors have variables of their own, so that one set for another command deletes nothing.
 static const struct flag flags[] = {
     {"socket", OPTION_TEXT, FIELD(socket_path), "PATH", "the store's socket"},
-    {"all", OPTION_SWITCH, FIELD(all), NULL, "everything"},
-    {"namespace", OPTION_TEXT, FIELD(namespace_id), "ID",
+    {"purge/all", OPTION_SWITCH, FIELD(all), NULL, "everything"},
+    {"purge/namespace", OPTION_TEXT, FIELD(namespace_id), "ID",
      "one namespace; the start of its id will do"},
-    {"model", OPTION_TEXT, FIELD(model), "NAME",
+    {"purge/model", OPTION_TEXT, FIELD(model), "NAME",
      "every namespace that `stat` shows with this name"},
-    {"tenant", OPTION_TEXT, FIELD(tenant), "NAME", "all of a tenant's chunks"},
-    {"salt", OPTION_TEXT, FIELD(salt), "SALT",
+    {"purge/tenant", OPTION_TEXT, FIELD(tenant), "NAME", "all of a tenant's chunks"},
+    {"purge/salt", OPTION_TEXT, FIELD(salt), "SALT",
      "the chunks with this salt, and --tenant if they had one"},
     {0},
 };
