@@ -34,6 +34,27 @@ static kvf_status restrict_access(const char *path, const char *group)
     return KVF_OK;
 }
 
+// The lock keeps out other stores, but the socket may be that of a program that knows no lock.
+static kvf_status check_abandoned(const char *path)
+{
+    struct sockaddr_un address;
+    TRY(wire_address(path, &address));
+    int fd = private_fd(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (fd < 0) {
+        return FAIL(KVF_IO_ERROR, "cannot make a socket: %s", error_text(errno));
+    }
+    int error = connect(fd, (struct sockaddr *)&address, sizeof address) == 0 ? 0 : errno;
+    close_fd(&fd);
+    if (error == ENOENT || error == ECONNREFUSED) {
+        return KVF_OK;
+    }
+    // EAGAIN is a full backlog, and EPROTOTYPE a live socket of another type.
+    if (error == 0 || error == EAGAIN || error == EPROTOTYPE) {
+        return FAIL(KVF_BUSY, "another program is listening on %s: name another socket", path);
+    }
+    return FAIL(KVF_IO_ERROR, "cannot tell whether %s is in use: %s", path, error_text(error));
+}
+
 kvf_status listener_claim(struct listener *listener, const char *socket_path, const char *group)
 {
     *listener = (struct listener){.path = path_format("%s", socket_path), .lock_fd = -1, .fd = -1};
@@ -54,6 +75,7 @@ kvf_status listener_claim(struct listener *listener, const char *socket_path, co
                    ? FAIL(KVF_PENDING, "another store is serving %s", socket_path)
                    : FAIL(KVF_IO_ERROR, "cannot lock %s: %s", lock_path.text, error_text(errno));
     }
+    TRY(check_abandoned(socket_path));
     bool is_ours = fstat(listener->lock_fd, &status) == 0 && status.st_uid == geteuid();
     return is_ours ? restrict_access(lock_path.text, group) : KVF_OK;
 }
