@@ -43,6 +43,18 @@ def test_wrong_store_options_name_the_cause(folder, options, cause):
         kvferry.Client(folder / "sock", **options)
 
 
+def test_a_failed_transfer_carries_the_stores_explanation(folder):
+    space = make_namespace(chunk_tokens=256, layers=[kvferry.LayerSpec(4, 64)] * 24)
+    layers = plain_layers(blocks=16) * 8
+    with kvferry.Client(folder / "sock", embed=True, ram="1MiB") as client:
+        op = kvferry.Pages(client, space, layers).store(
+            kvferry.Prompt(space, range(256)), range(16)
+        )
+        with pytest.raises(kvferry.Error, match=r"the store failed: .*raise --ram") as caught:
+            op.wait()
+    assert caught.value.status is kvferry.Status.BUSY
+
+
 def test_without_a_store_lookups_miss_and_transfers_fail(folder):
     space = make_namespace()
     with kvferry.Client(folder / "sock") as client:

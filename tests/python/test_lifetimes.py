@@ -154,3 +154,25 @@ def test_exit_flushes_an_embedded_store_and_the_log(folder, prompt):
     assert [line for line in lines if not line.startswith("logged ")] == []
     with kvferry.Client(socket, embed=True, ram="16MiB", disk=disk, disk_size="16MiB") as client:
         assert client.lookup(prompt).tokens == 64
+
+
+def test_exit_lets_dropped_stores_finish(folder, space):
+    code = """
+        import sys
+        import kvferry
+        from support import make_namespace, plain_layers
+
+        client = kvferry.Client(
+            sys.argv[1], embed=True, ram="1MiB", disk=sys.argv[2], disk_size="64MiB"
+        )
+        space = make_namespace()
+        pages = kvferry.Pages(client, space, plain_layers())
+        for salt in range(100):  # far more than the RAM holds, so most wait for the disk
+            prompt = kvferry.Prompt(space, range(128), salt=str(salt))
+            pages.store(prompt, range(8), wait_for_room=True)
+    """
+    socket, disk = folder / "sock", folder / "disk"
+    run_python(code, socket, disk)
+    with kvferry.Client(socket, embed=True, ram="1MiB", disk=disk, disk_size="64MiB") as client:
+        prompts = [kvferry.Prompt(space, range(128), salt=str(salt)) for salt in range(100)]
+        assert [client.lookup(prompt).tokens for prompt in prompts] == [128] * 100

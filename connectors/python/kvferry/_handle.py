@@ -132,11 +132,15 @@ class Handle:
 
 
 def close_all() -> None:
-    with _process.lock:
-        roots = list(_process.roots)
-    for root in roots:
-        root.close()
-    _reaper.stop()
+    """Lets the work of dropped objects end, which its deadlines bound, and closes the rest."""
+    try:
+        _reaper.stop()
+    finally:  # an interrupt cuts the wait short, but embedded stores still flush
+        with _process.lock:
+            roots = list(_process.roots)
+        for root in roots:
+            root.close()
+        _reaper.stop()
 
 
 class Resource:

@@ -44,11 +44,16 @@ def library_version() -> str:
     return version.decode()
 
 
+def last_error() -> str:
+    """Why this thread's last failed call failed. Ask before its next call to the library."""
+    cause: bytes = library().kvf_last_error() or b""
+    return cause.decode(errors="replace")
+
+
 def check(code: int) -> None:
     """Raises for a failed call. It must come before this thread's next call to the library."""
     if code != Status.OK.value:
-        cause = library().kvf_last_error() or library().kvf_status_name(code)
-        raise error_for(Status(code), cause.decode(errors="replace"))
+        raise error_for(Status(code), last_error() or library().kvf_status_name(code).decode())
 
 
 @atexit.register

@@ -12,7 +12,7 @@ from kvferry._errors import Status, error_for
 from kvferry._handle import Handle, Resource
 from kvferry._identity import Namespace, Prompt
 from kvferry._layout import LayerPages, Layout
-from kvferry._library import check, library
+from kvferry._library import check, last_error, library
 
 if TYPE_CHECKING:
     import torch
@@ -37,7 +37,7 @@ class Op(Resource):
 
     It ends exactly once, by its deadline at the latest. Until it is `released`, do not reuse its
     blocks, nor write to those being stored. `close` cancels it and waits for the release; one
-    that is just dropped runs to its end.
+    that is just dropped runs to its end, even at exit, unless its pages or client are closed.
     """
 
     def __init__(self, pages: Pages, verb: str, handle: Handle) -> None:
@@ -54,9 +54,11 @@ class Op(Resource):
         """Waits for the end. A failure raises, or with `check=False` is returned."""
         with self._handle as op:
             status = Status(library().kvf_op_wait(op))
-        if check and status is not Status.OK:
-            cause = _CAUSES.get(status, f"{status.name}; the `kvferry` log has the details")
-            raise error_for(status, f"the {self._verb} failed: {cause}")
+            if check and status is not Status.OK:
+                cause = last_error()
+                if status in _CAUSES:
+                    cause = f"{_CAUSES[status]} ({cause})"
+                raise error_for(status, f"the {self._verb} failed: {cause}")
         return status
 
     def cancel(self) -> None:
