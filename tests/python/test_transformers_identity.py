@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import constants
 
 import kvferry
-from kvferry.transformers import PromptCache, hash_adapter, hash_weights
+from kvferry.transformers import PromptCache, _checkpoint, hash_adapter, hash_weights
 from models import GREEDY, connect, generate_counting, make_ids, make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*past_key_values.*:FutureWarning")
@@ -103,6 +103,20 @@ def test_a_checkpoint_is_its_bytes_and_not_its_path(client, checkpoint, tmp_path
     assert restored_tokens(load(moved), client) == HIT
     with pytest.raises(kvferry.InvalidError, match=r"weight differs.*fingerprint="):
         PromptCache(first, client)
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.2.mlp.up_proj.weight"])
+def test_one_edited_value_parts_a_model_from_its_checkpoint(client, checkpoint, monkeypatch, name):
+    monkeypatch.setattr(_checkpoint, "_SLICE_VALUES", 1000)
+    model = load(checkpoint)
+    PromptCache(model, client)
+    weight = model.get_parameter(name).data
+    for row in (1, len(weight) // 2, len(weight) - 1):
+        original = weight[row, 7].item()
+        weight[row, 7] += 0.01
+        with pytest.raises(kvferry.InvalidError, match=f"{name} differs"):
+            PromptCache(model, client)
+        weight[row, 7] = original
 
 
 def test_a_hub_id_means_the_revision_that_was_loaded(client, tmp_path, monkeypatch):

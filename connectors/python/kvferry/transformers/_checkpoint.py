@@ -19,6 +19,7 @@ _REMEDY = (
     "their files fingerprint=hash_weights(model.state_dict())"
 )
 _COMPARED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_SLICE_VALUES = 1 << 22  # compared at a time, so that no weight is copied whole
 # Loading sets these. The namespace has the dtype that counts, that of the cache.
 _SET_BY_LOADING = ("_name_or_path", "transformers_version", "dtype")
 
@@ -65,11 +66,11 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _objection(model: Any, folder: Path) -> str | None:
-    """Compares the first and last row of each weight that loading neither renames nor converts."""
+    """Compares every value of each weight that loading neither renames nor converts."""
     prefix = f"{model.base_model_prefix}."
     live = {
         name.removeprefix(prefix).replace(".base_layer.", "."): weight.data
-        for name, weight in model.named_parameters()
+        for name, weight in model.named_parameters(remove_duplicate=False)
         if type(weight.data) is torch.Tensor and weight.dtype in _COMPARED_DTYPES and weight.ndim
     }
     compared = 0
@@ -80,7 +81,7 @@ def _objection(model: Any, folder: Path) -> str | None:
                     weight, stored = live.get(name.removeprefix(prefix)), file.get_slice(name)
                     if weight is None or stored.get_dtype() not in ("BF16", "F16", "F32"):
                         continue
-                    if not _same_ends(weight, stored):
+                    if not _same_values(weight, stored):
                         return f"{name} differs"
                     compared += 1
     except (OSError, SafetensorError, ValueError, KeyError) as error:
@@ -88,11 +89,17 @@ def _objection(model: Any, folder: Path) -> str | None:
     return None if compared else "no weight has the same name"
 
 
-def _same_ends(weight: torch.Tensor, stored: Any) -> bool:
+def _same_values(weight: torch.Tensor, stored: Any) -> bool:
     if list(weight.shape) != stored.get_shape():
         return False
-    ends = (slice(0, 1), slice(len(weight) - 1, len(weight)))
-    return all(weight[end].cpu().equal(stored[end].to(weight.dtype)) for end in ends)
+    rows = max(1, _SLICE_VALUES // max(1, weight.shape[1:].numel()))
+    for first in range(0, len(weight), rows):
+        part = slice(first, min(first + rows, len(weight)))
+        live, saved = weight[part].cpu(), stored[part].to(weight.dtype)
+        # `equal` is the faster, but takes a NaN to differ from itself.
+        if not live.equal(saved) and not live.allclose(saved, rtol=0, atol=0, equal_nan=True):
+            return False
+    return True
 
 
 def describe_config(config: Any, folder: Path | None) -> dict[str, Any]:
