@@ -327,7 +327,10 @@ typedef struct kvf_hold_params {
     uint32_t timeout_ms; /* default 250 */
 } kvf_hold_params;
 
-/* Keeps chunks, stored already or later, from eviction. Holding an id again replaces or renews. */
+/*
+ * Keeps chunks, stored already or later, from eviction. Holding an id again replaces or renews.
+ * After KVF_TIMEOUT there is no pin of that id, but there may be a lease.
+ */
 KVF_API kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_params *params);
 
 /* Ends this client's pin of that id, or else the lease. It does not wait for the store. */
@@ -336,9 +339,15 @@ KVF_API void kvf_unhold(kvf_client *client, uint64_t id);
 /* ---- Transfers ------------------------------------------------------------------------------- */
 
 /*
- * Entry i is the block of the prompt's tokens from i * block_tokens. Sliding layers may have
- * KVF_NO_BLOCK behind the window. The table of state layers has one entry, the snapshot at
- * `end_token`; in a store, KVF_NO_BLOCK says that there is none.
+ * Entry i is the block of the prompt's tokens from i * block_tokens.
+ *
+ * A load fills every block that its tables name, or fails. For sliding layers a lookup vouches only
+ * for the window, so give KVF_NO_BLOCK behind it, in the load and in later stores of those pages.
+ * A store passes over the sliding layers of a chunk that lacks a block: for a hit, keep their
+ * blocks back to the start of the chunk in which the window begins.
+ *
+ * The table of state layers has one entry, the snapshot at `end_token`. KVF_NO_BLOCK says that a
+ * store has none, or that a load ends before the match does.
  */
 typedef struct kvf_block_table {
     const int32_t *blocks;
@@ -381,7 +390,8 @@ typedef struct kvf_op kvf_op;
 /*
  * These return at once, and fail only for a wrong argument or lack of memory: all else is the
  * operation's result. A store skips what is already there. After a load ends with KVF_OK its bytes
- * are verified and visible to every stream. Bytes that fail their checksum are zeroed.
+ * are verified and visible to every stream. Bytes that fail their checksum never stay in the pages:
+ * they are zeroed, or were not written.
  */
 KVF_API kvf_status kvf_store(kvf_pages *pages, const kvf_transfer_params *params, kvf_op **op);
 KVF_API kvf_status kvf_load(kvf_pages *pages, const kvf_transfer_params *params, kvf_op **op);

@@ -109,9 +109,15 @@ static void handle_input(struct connection *connection)
     size_t position = 0;
     struct message message;
     kvf_status status = KVF_OK;
-    do {
-        status = wire_next(&connection->input, &position, &message);
-    } while (status == KVF_OK && store_handle(store, &connection->session, &message));
+    for (bool is_first = true;
+         (status = wire_next(&connection->input, &position, &message)) == KVF_OK &&
+         store_handle(store, &connection->session, &message);
+         is_first = false) {
+        // The client can start copying while we see to the rest. A failure shows again later.
+        if (is_first && position < connection->input.size) {
+            wire_send(connection->fd, &connection->session.output, &connection->session.passed_fd);
+        }
+    }
     buffer_drop_front(&connection->input, position);
     if (status != KVF_PENDING) {
         LOG_WARNING("closing the connection of process %d: %s", connection->pid,

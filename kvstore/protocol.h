@@ -152,7 +152,7 @@ struct reserve_request {
     struct namespace_shape shape;
     struct origin origin;
     uint64_t generation;
-    uint64_t needs_parent; // an earlier step stores the first run's parent: do not overtake it
+    uint64_t after_id; // of the reserve with the first run's parent, which this must not overtake
 };
 
 // Layers `first_layer` and on are to be read from the shard at `offset`.

@@ -58,7 +58,7 @@ kvf_status wire_next(const struct buffer *input, size_t *position, struct messag
 size_t wire_begin(struct buffer *output, enum message_type type, uint64_t id, kvf_status status)
 {
     size_t start = output->size;
-    struct frame frame = {.type = type, .status = status, .id = id};
+    struct frame frame = {.type = (uint16_t)type, .status = (uint16_t)status, .id = id};
     BUFFER_PUSH(output, frame);
     return start;
 }

@@ -95,6 +95,9 @@ kvf_status kvf_client_open(const kvf_client_params *params, kvf_client **opened)
     };
     TAILQ_INIT(&client->ops);
     TAILQ_INIT(&client->awaited);
+    for (size_t i = 0; i < KV_DIRECTIONS; i++) {
+        TAILQ_INIT(&client->windows[i].asking);
+    }
     kvf_status status = start(client, &own);
     if (status != KVF_OK) {
         kvf_client_close(client);

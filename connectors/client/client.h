@@ -18,6 +18,7 @@ enum {
 
 // The steps of one direction that have a ticket in the store.
 struct window {
+    TAILQ_HEAD(, kvf_op) asking; // operations that have more steps to ask for
     uint32_t step_count;
     uint64_t moved_bytes;
     uint64_t pinned_bytes;

@@ -14,14 +14,17 @@ uint32_t matcher_reach(const struct matcher *matcher, uint32_t end_token)
 }
 
 // The groups that a prefix of `tokens` needs from a chunk.
-static uint16_t needed_groups(const kvf_namespace *space, uint32_t chunk, uint32_t tokens)
+static uint16_t needed_groups(const struct matcher *matcher, uint32_t chunk, uint32_t tokens)
 {
+    const kvf_namespace *space = matcher->space;
     uint32_t chunk_end = (chunk + 1) * space->shape.chunk_tokens;
     uint16_t needed = space->groups_with[KVF_ATTENTION_FULL];
     needed |= chunk_end >= tokens ? space->groups_with[KVF_ATTENTION_STATE] : 0;
     for (uint32_t i = 0; i < space->shape.group_count; i++) {
         const struct group *group = &space->groups[i];
-        if (group->attention == KVF_ATTENTION_SLIDING && chunk_end > window_start(group, tokens)) {
+        // The caller will load all of the block in which the window begins.
+        if (group->attention == KVF_ATTENTION_SLIDING &&
+            chunk_end > round_down(window_start(group, tokens), matcher->token_multiple)) {
             needed |= (uint16_t)(1U << i);
         }
     }
@@ -39,7 +42,7 @@ void matcher_offer(struct matcher *matcher, uint32_t end_token, struct chunk_sta
     uint32_t ram_tokens = 0;
     for (uint32_t chunk = last + 1; chunk-- > 0;) {
         struct chunk_state held = chunk == last ? state : matcher->chain[chunk];
-        uint16_t needed = needed_groups(matcher->space, chunk, tokens);
+        uint16_t needed = needed_groups(matcher, chunk, tokens);
         if ((held.covered & needed) != needed) {
             return;
         }

@@ -37,8 +37,12 @@ kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_param
         buffer_free(&request);
         return status;
     }
-    return call_for_status(client, MESSAGE_HOLD, &request,
-                           own.timeout_ms ? own.timeout_ms : DEFAULT_LOOKUP_TIMEOUT_MS);
+    uint32_t timeout_ms = own.timeout_ms ? own.timeout_ms : DEFAULT_LOOKUP_TIMEOUT_MS;
+    status = call_for_status(client, MESSAGE_HOLD, &request, timeout_ms);
+    if (status == KVF_TIMEOUT && own.lease_ms == 0) {
+        kvf_unhold(client, own.id); // the store will come to the request in the end
+    }
+    return status;
 }
 
 void kvf_unhold(kvf_client *client, uint64_t id)

@@ -5,13 +5,16 @@
 #include "base/buffer.h"
 #include "base/status.h"
 
+#define EXACT_IN_A_DOUBLE ((int64_t)1 << 53)
+
 // Changing this list changes keys, and so empties every user's cache.
 static const char *const ignored_keys[] = {
-    "_name_or_path",     "_commit_hash", "transformers_version", "transformers.js_config",
-    "architectures",     "dtype",        "torch_dtype",          "use_cache",
-    "bos_token_id",      "eos_token_id", "pad_token_id",         "initializer_range",
-    "attention_dropout", "return_dict",  "output_attentions",    "output_hidden_states",
-    "id2label",          "label2id",     "problem_type",
+    "_name_or_path",          "_commit_hash", "transformers_version",
+    "transformers.js_config", "use_cache",    "bos_token_id",
+    "eos_token_id",           "pad_token_id", "initializer_range",
+    "attention_dropout",      "return_dict",  "output_attentions",
+    "output_hidden_states",   "id2label",     "label2id",
+    "problem_type",
 };
 
 // Python writes these into config.json, though JSON has no such words.
@@ -72,34 +75,37 @@ static void unify_rope(json_t *object)
     }
 }
 
-static void normalise(json_t *object)
+// Other nulls stay: they turn off what an absent key would leave at its default.
+static void normalise(json_t *object, bool has_fp8_kv)
 {
     for (size_t i = 0; i < COUNT_OF(ignored_keys); i++) {
         json_object_del(object, ignored_keys[i]);
     }
-    const char *key = NULL;
-    json_t *value = NULL;
-    void *next = NULL;
-    json_object_foreach_safe(object, next, key, value) {
-        if (json_is_null(value)) {
-            json_object_del(object, key);
-        } else if (json_is_object(value) && strcmp(key, "text_config") == 0) {
-            normalise(value);
-        }
+    if (json_is_null(json_object_get(object, "rope_scaling"))) {
+        json_object_del(object, "rope_scaling");
     }
     unify_rope(object);
+    move_value(object, "torch_dtype", object, "dtype");
+    if (!has_fp8_kv) {
+        json_object_del(object, "torch_dtype");
+        json_object_del(object, "dtype");
+    }
+    json_t *text_config = json_object_get(object, "text_config");
+    if (json_is_object(text_config)) {
+        normalise(text_config, has_fp8_kv);
+    }
 }
 
 // Writing and reading it again puts every object's keys in order.
 static json_t *sorted_copy(const json_t *config)
 {
     char *text = json_dumps(config, JSON_SORT_KEYS | JSON_COMPACT);
-    json_t *sorted = text ? json_loads(text, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
+    json_t *sorted = text ? json_loads(text, 0, NULL) : NULL;
     free(text);
     return sorted;
 }
 
-kvf_status model_config_read(const char *text, json_t **config)
+kvf_status model_config_read(const char *text, bool has_fp8_kv, json_t **config)
 {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     text = text ? text : "{}";
@@ -108,8 +114,7 @@ kvf_status model_config_read(const char *text, json_t **config)
     struct buffer quoted = {0};
     quote_bare_words(text, &quoted);
     json_error_t error = {.text = "it is empty"};
-    json_t *read =
-        quoted.data ? json_loadb(quoted.data, quoted.size, JSON_DECODE_INT_AS_REAL, &error) : NULL;
+    json_t *read = quoted.data ? json_loadb(quoted.data, quoted.size, 0, &error) : NULL;
     bool lacked_memory = quoted.failed;
     buffer_free(&quoted);
     if (lacked_memory || !json_is_object(read)) {
@@ -119,7 +124,7 @@ kvf_status model_config_read(const char *text, json_t **config)
                              : FAIL(KVF_INVALID, "config_json is not a JSON object: line %d: %s",
                                     error.line, why);
     }
-    normalise(read);
+    normalise(read, has_fp8_kv);
     *config = sorted_copy(read);
     json_decref(read);
     return *config ? KVF_OK : FAIL_NO_MEMORY();
@@ -131,6 +136,7 @@ void model_config_hash(const json_t *config, struct hasher *hasher)
     json_t *value = NULL;
     size_t index = 0;
     double number = json_number_value(config);
+    int64_t integer = json_integer_value(config);
     if (json_is_object(config)) {
         hasher_add(hasher, "{", 1);
         hasher_add_u32(hasher, (uint32_t)json_object_size(config));
@@ -147,6 +153,9 @@ void model_config_hash(const json_t *config, struct hasher *hasher)
     } else if (json_is_string(config)) {
         hasher_add(hasher, "\"", 1);
         hasher_add_text(hasher, json_string_value(config));
+    } else if (integer > EXACT_IN_A_DOUBLE || integer < -EXACT_IN_A_DOUBLE) {
+        hasher_add(hasher, "i", 1);
+        hasher_add(hasher, &integer, sizeof integer);
     } else if (json_is_number(config)) {
         hasher_add(hasher, "0", 1);
         hasher_add(hasher, &number, sizeof number);

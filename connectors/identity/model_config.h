@@ -9,8 +9,9 @@
 
 #include "base/digest.h"
 
-// `text` may be NULL, for an empty config. The caller owns `*config`.
-kvf_status model_config_read(const char *text, json_t **config);
+// `text` may be NULL, for an empty config. The caller owns `*config`. The dtype of the arithmetic
+// is kept only beside fp8 KV: any other KV has that dtype itself.
+kvf_status model_config_read(const char *text, bool has_fp8_kv, json_t **config);
 
 // Hashes the values themselves: how jansson prints a number differs between its versions.
 void model_config_hash(const json_t *config, struct hasher *hasher);

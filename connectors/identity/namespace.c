@@ -9,6 +9,7 @@
 
 #define MAX_ENTRY_BYTES (64 * KIB)
 #define MAX_STATE_BYTES (256 * MIB)
+#define MAX_SHARD_BYTES (1000 * MIB)
 
 enum {
     MAX_TEXT_BYTES = 1024
@@ -115,7 +116,7 @@ static kvf_status join_group(kvf_namespace *space, struct layer *layer)
     if (index == shape->group_count) {
         shape->group_count++;
         shape->groups[index] =
-            (struct group_shape){spec->attention, (uint16_t)spec->head_count, 0, 0};
+            (struct group_shape){(uint16_t)spec->attention, (uint16_t)spec->head_count, 0, 0};
         space->groups[index] = (struct group){spec->attention, spec->window_tokens, NULL};
         space->groups_with[spec->attention] |= (uint16_t)(1U << index);
     }
@@ -143,6 +144,23 @@ static kvf_status read_layers(kvf_namespace *space, const kvf_namespace_params *
     }
     for (uint32_t i = 0; i < space->layer_count; i++) {
         space->groups[space->layers[i].group].layers[space->layers[i].ordinal] = (uint16_t)i;
+    }
+    return KVF_OK;
+}
+
+// A shard must fit in a slab of the store's pool, with room for its directory and padding.
+static kvf_status check_shard_sizes(const kvf_namespace *space)
+{
+    uint64_t bytes[MAX_GROUPS] = {0};
+    for (const struct layer *layer = space->layers; layer < space->layers + space->layer_count;
+         layer++) {
+        uint64_t entries =
+            layer->spec.attention == KVF_ATTENTION_STATE ? 1 : space->shape.chunk_tokens;
+        bytes[layer->group] += entries * layer->spec.entry_bytes;
+        if (bytes[layer->group] > MAX_SHARD_BYTES) {
+            return FAIL(KVF_UNSUPPORTED, "one head of a chunk exceeds %ju MiB over its layers",
+                        (uintmax_t)(MAX_SHARD_BYTES / MIB));
+        }
     }
     return KVF_OK;
 }
@@ -212,8 +230,10 @@ static char *describe(const kvf_namespace *space, const kvf_namespace_params *pa
 
 static kvf_status identify(kvf_namespace *space, const kvf_namespace_params *params)
 {
+    TRY(check_shard_sizes(space));
     json_t *config = NULL;
-    TRY(model_config_read(params->config_json, &config));
+    TRY(model_config_read(params->config_json, strncmp(params->dtype, "fp8", strlen("fp8")) == 0,
+                          &config));
     struct hasher hasher = hasher_start("kvferry config 1");
     model_config_hash(config, &hasher);
     kvf_digest config_digest = hasher_finish(&hasher);

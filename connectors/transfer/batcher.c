@@ -85,12 +85,15 @@ static uint32_t find_slots(struct batcher *batcher, const struct plan *plan, str
     return batcher->first_slots[table];
 }
 
-static void note_corrupt(struct batcher *batcher, uint64_t piece)
+void note_corrupt(struct buffer *corrupt, uint64_t piece)
 {
-    size_t count = BUFFER_COUNT(batcher->corrupt, uint64_t);
-    if (count == 0 || ((const uint64_t *)batcher->corrupt.data)[count - 1] != piece) {
-        BUFFER_PUSH(&batcher->corrupt, piece);
+    const uint64_t *noted = corrupt->data;
+    for (size_t i = 0; i < BUFFER_COUNT(*corrupt, uint64_t); i++) {
+        if (noted[i] == piece) {
+            return;
+        }
     }
+    BUFFER_PUSH(corrupt, piece);
 }
 
 static void add_cell(struct batcher *batcher, const struct step *step, struct cell_place place,
@@ -105,7 +108,7 @@ static void add_cell(struct batcher *batcher, const struct step *step, struct ce
     } else if (!shard_find_cell(mapping->memory + piece->offset, piece->shard_bytes,
                                 &piece->identity, layer, &stored) ||
                stored.raw_bytes != plan_cell_bytes(plan, piece->run, layer)) {
-        note_corrupt(batcher, place.piece);
+        note_corrupt(&batcher->corrupt, place.piece);
         return;
     }
     const kvf_pages *pages = plan->pages;
@@ -161,9 +164,9 @@ kvf_status batcher_build(struct batcher *batcher, const struct step *step, struc
         .spans = batcher->spans.data,
         .span_count = (uint32_t)BUFFER_COUNT(batcher->spans, struct kv_span),
         .checksums = batcher->checksums.data,
-        .fence = op->fence,
+
         .pinned = true,
-        .awaited = op->plan.direction == KV_UNPACK && step == op_step(op, op_step_count(op) - 1) &&
+        .awaited = step == op_step(op, op_step_count(op) - 1) &&
                    end.piece == BUFFER_COUNT(step->pieces, struct piece),
     };
     for (uint32_t i = 0; i < batch->span_count; i++) {
@@ -181,7 +184,7 @@ kvf_status batcher_finish(struct batcher *batcher, const struct step *step)
         if (step->op->plan.direction == KV_PACK) {
             planned_cell(step, places[i])->checksum = checksums[i];
         } else if (checksums[i] != cells[i].checksum) {
-            note_corrupt(batcher, places[i].piece);
+            note_corrupt(&batcher->corrupt, places[i].piece);
         }
     }
     return batcher->corrupt.failed ? FAIL_NO_MEMORY() : KVF_OK;

@@ -26,6 +26,9 @@ kvf_status batcher_build(struct batcher *batcher, const struct step *step, struc
 
 // After the kernels: a store notes the checksums, and a load compares them.
 kvf_status batcher_finish(struct batcher *batcher, const struct step *step);
+
+// Adds a piece to a list of corrupt ones, once.
+void note_corrupt(struct buffer *corrupt, uint64_t piece);
 void batcher_free(struct batcher *batcher);
 
 #endif

@@ -16,12 +16,17 @@ static pthread_cond_t *condition_for(struct mover *mover, enum kv_direction dire
     return &mover->has_work[mover->cuda ? direction : 0];
 }
 
+void mover_wake(struct mover *mover, enum kv_direction direction)
+{
+    pthread_cond_signal(condition_for(mover, direction));
+}
+
 void mover_enqueue(struct step *step)
 {
     struct mover *mover = step->op->mover;
     TAILQ_INSERT_TAIL(&mover->queues[step->op->plan.direction], step, link);
     step->is_queued = true;
-    pthread_cond_signal(condition_for(mover, step->op->plan.direction));
+    mover_wake(mover, step->op->plan.direction);
 }
 
 void mover_dequeue(struct step *step)
@@ -37,13 +42,17 @@ static struct step *next_step(const struct worker *worker)
 {
     const struct mover *mover = worker->mover;
     if (mover->cuda) {
-        return TAILQ_FIRST(&mover->queues[worker->direction]);
+        struct step *step = TAILQ_FIRST(&mover->queues[worker->direction]);
+        while (step && step->op->is_fenced) {
+            step = TAILQ_NEXT(step, link);
+        }
+        return step;
     }
     struct step *load = TAILQ_FIRST(&mover->queues[KV_UNPACK]);
     return load ? load : TAILQ_FIRST(&mover->queues[KV_PACK]);
 }
 
-static kvf_status cuda_result(const struct mover *mover, kvf_status status)
+kvf_status cuda_result(const struct mover *mover, kvf_status status)
 {
     return status == KVF_OK ? KVF_OK
                             : FAIL(status, "GPU %d: %s", mover->device, mover->cuda->last_error());
@@ -90,13 +99,15 @@ static void work_on(const struct worker *worker, struct batcher *batcher, struct
         mover_dequeue(step);
     }
     if (next_step(worker)) {
-        pthread_cond_signal(condition_for(mover, worker->direction));
+        mover_wake(mover, worker->direction);
     }
     pthread_mutex_unlock(&client->lock);
     kvf_status status = run_batch(worker, batcher, step, first, end);
     pthread_mutex_lock(&client->lock);
 
-    buffer_append(&step->corrupt, batcher->corrupt.data, batcher->corrupt.size);
+    for (size_t i = 0; i < BUFFER_COUNT(batcher->corrupt, uint64_t); i++) {
+        note_corrupt(&step->corrupt, ((const uint64_t *)batcher->corrupt.data)[i]);
+    }
     if (status != KVF_OK && step->status == KVF_OK) {
         step->status = status;
         mover_dequeue(step);
@@ -136,6 +147,7 @@ static void mover_close(struct mover *mover)
     for (uint32_t i = 0; i < mover->worker_count; i++) {
         pthread_join(mover->workers[i].thread, NULL);
     }
+    fences_stop(mover);
     if (mover->on_device) {
         mover->cuda->close(mover->on_device);
     }
@@ -163,7 +175,10 @@ static kvf_status open_device(struct mover *mover)
 
 static kvf_status start_workers(struct mover *mover)
 {
-    TRY(mover->cuda ? open_device(mover) : KVF_OK);
+    if (mover->cuda) {
+        TRY(open_device(mover));
+        TRY(fences_start(mover));
+    }
     uint32_t count = mover->cuda ? KV_DIRECTIONS * KV_CUDA_LANES : mover->client->host_threads;
     for (uint32_t i = 0; i < count; i++) {
         struct worker *worker = &mover->workers[i];
@@ -224,19 +239,5 @@ void movers_close(kvf_client *client)
     for (struct mover *mover = LIST_FIRST(&client->movers), *next; mover; mover = next) {
         next = LIST_NEXT(mover, link);
         mover_close(mover);
-    }
-}
-
-kvf_status mover_make_fence(const struct mover *mover, void *stream, void **fence)
-{
-    return mover->cuda
-               ? cuda_result(mover, mover->cuda->fence_create(mover->on_device, stream, fence))
-               : KVF_OK;
-}
-
-void mover_free_fence(const struct mover *mover, void *fence)
-{
-    if (fence) {
-        mover->cuda->fence_free(mover->on_device, fence);
     }
 }

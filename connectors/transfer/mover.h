@@ -4,7 +4,7 @@
 #ifndef KVFERRY_CONNECTORS_TRANSFER_MOVER_H
 #define KVFERRY_CONNECTORS_TRANSFER_MOVER_H
 
-#include "connectors/transfer/op.h"
+#include "connectors/transfer/fences.h"
 
 enum {
     MAX_MOVER_THREADS = 64
@@ -27,6 +27,7 @@ struct mover {
     uint64_t batch_bytes;
     uint32_t worker_count;
     struct worker workers[MAX_MOVER_THREADS];
+    struct fences fences;
 
     // Under the client's lock.
     TAILQ_HEAD(, step) queues[KV_DIRECTIONS];
@@ -39,12 +40,12 @@ kvf_status mover_find(kvf_client *client, const struct kv_cuda *cuda, int device
                       struct mover **mover);
 void movers_close(kvf_client *client);
 
-// For host memory there is no fence, and `*fence` stays NULL.
-kvf_status mover_make_fence(const struct mover *mover, void *stream, void **fence);
-void mover_free_fence(const struct mover *mover, void *fence);
+// Gives a failure of the CUDA module its message.
+kvf_status cuda_result(const struct mover *mover, kvf_status status);
 
 // These need the lock. Dequeuing a step that is not queued does nothing.
 void mover_enqueue(struct step *step);
 void mover_dequeue(struct step *step);
+void mover_wake(struct mover *mover, enum kv_direction direction);
 
 #endif

@@ -1,6 +1,7 @@
 // The public face of a transfer.
 #include "connectors/transfer/op.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -15,7 +16,7 @@ enum {
 
 static void op_destroy(kvf_op *op)
 {
-    mover_free_fence(op->mover, op->fence);
+    fence_free(op);
     for (uint32_t i = 0; i < op_step_count(op); i++) {
         step_free(op_step(op, i));
     }
@@ -29,7 +30,7 @@ static kvf_status start(kvf_op *op, const kvf_transfer_params *params)
 {
     kvf_status result = KVF_OK;
     if (op->plan.runs.size > 0 && !(params->flags & KVF_TRANSFER_UNORDERED)) {
-        result = mover_make_fence(op->mover, params->stream, &op->fence);
+        result = fence_make(op, params->stream);
         TRY(result == KVF_INVALID ? result : KVF_OK);
     }
     kvf_client *client = op->client;
@@ -43,6 +44,7 @@ static kvf_status start(kvf_op *op, const kvf_transfer_params *params)
         ops_add(client, op);
     } else {
         op->status = result;
+        snprintf(op->why, sizeof op->why, "%s", kvf_last_error());
         op->is_released = true;
     }
     pthread_mutex_unlock(&client->lock);

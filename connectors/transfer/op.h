@@ -59,6 +59,8 @@ struct step {
 
 struct kvf_op {
     TAILQ_ENTRY(kvf_op) link;
+    TAILQ_ENTRY(kvf_op) asking_link;
+    TAILQ_ENTRY(kvf_op) fence_link;
     kvf_client *client;
     struct mover *mover;
     struct plan plan;
@@ -76,6 +78,8 @@ struct kvf_op {
     uint32_t failed_chunk; // the first that it did not deliver
     char why[160];
     kvf_status status; // KVF_PENDING until the end
+    bool is_asking;    // it is in its window's list
+    bool is_fenced;    // its steps must not move yet
     bool is_released;
 };
 

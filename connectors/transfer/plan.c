@@ -157,42 +157,75 @@ static kvf_status read_tables(struct plan *plan, const kvf_transfer_params *para
     return KVF_OK;
 }
 
-// A store needs every block of the tokens, since shards are whole. A load needs just one to fill.
-static bool has_blocks(const struct plan *plan, uint64_t tables, uint32_t first_token,
-                       uint32_t end_token)
+struct block_census {
+    bool has_any;
+    bool has_all;
+};
+
+static struct block_census count_blocks(const struct plan *plan, uint32_t group,
+                                        uint32_t first_token, uint32_t end_token)
 {
-    bool has_any = false;
-    bool has_all = true;
-    for (; tables != 0; tables &= tables - 1) {
+    struct block_census census = {false, true};
+    for (uint64_t tables = plan->groups[group].tables; tables != 0 && first_token < end_token;
+         tables &= tables - 1) {
         uint32_t table = (uint32_t)__builtin_ctzll(tables);
         const int32_t *last = block_of(plan, table, end_token - 1);
         for (const int32_t *block = block_of(plan, table, first_token); block <= last; block++) {
-            has_any |= *block != KVF_NO_BLOCK;
-            has_all &= *block != KVF_NO_BLOCK;
+            census.has_any |= *block != KVF_NO_BLOCK;
+            census.has_all &= *block != KVF_NO_BLOCK;
         }
     }
-    return plan->direction == KV_PACK ? has_all : has_any;
+    return census;
 }
 
-static kvf_status consider_run(struct plan *plan, struct planned_run run)
+// A load that succeeds must leave nothing unwritten that the match needs.
+static kvf_status check_gaps(const struct plan *plan, uint32_t index, uint32_t stored_tokens)
 {
-    const struct group *group = &plan->space->groups[run.group];
+    const struct group *group = &plan->space->groups[index];
+    if (group->attention == KVF_ATTENTION_SLIDING &&
+        !count_blocks(plan, index, MAX(plan->first_token, window_start(group, stored_tokens)),
+                      plan->end_token)
+             .has_all) {
+        return FAIL(KVF_INVALID,
+                    "a block table has KVF_NO_BLOCK within the window that ends at token %u",
+                    stored_tokens);
+    }
+    if (group->attention == KVF_ATTENTION_STATE && plan->groups[index].layer_count > 0 &&
+        count_blocks(plan, index, plan->first_token, plan->end_token).has_all !=
+            (plan->end_token == stored_tokens)) {
+        return FAIL(KVF_INVALID,
+                    "state is held for token %u: a load that ends there needs a block for it, and "
+                    "one that ends before takes KVF_NO_BLOCK",
+                    stored_tokens);
+    }
+    return KVF_OK;
+}
+
+// A store needs every block of the chunk, since shards are whole. A load needs just one to fill.
+static bool takes_run(const struct plan *plan, struct planned_run run)
+{
     uint32_t first_token = MAX(plan->first_token, run.chunk * chunk_tokens_of(plan));
     uint32_t end_token = MIN(plan->end_token, (run.chunk + 1) * chunk_tokens_of(plan));
-    if (group->attention == KVF_ATTENTION_SLIDING && plan->direction == KV_UNPACK) {
-        first_token = MAX(first_token, window_start(group, plan->end_token));
+    bool is_state = plan->space->groups[run.group].attention == KVF_ATTENTION_STATE;
+    struct block_census census = count_blocks(plan, run.group, first_token, end_token);
+    return census.has_any && (census.has_all || plan->direction == KV_UNPACK) &&
+           (!is_state || end_token == plan->end_token);
+}
+
+static kvf_status list_runs(struct plan *plan, uint32_t stored_tokens)
+{
+    uint32_t group_count = plan->space->shape.group_count;
+    for (uint32_t group = 0; group < group_count && plan->direction == KV_UNPACK; group++) {
+        TRY(check_gaps(plan, group, stored_tokens));
     }
-    bool is_state = group->attention == KVF_ATTENTION_STATE;
-    if (plan->groups[run.group].layer_count == 0 || first_token >= end_token ||
-        (is_state && end_token != plan->end_token) ||
-        !has_blocks(plan, plan->groups[run.group].tables, first_token, end_token)) {
-        return KVF_OK;
+    for (struct planned_run run = {plan->first_chunk, 0};
+         run.chunk * chunk_tokens_of(plan) < plan->end_token; run.chunk++) {
+        for (run.group = 0; run.group < group_count; run.group++) {
+            if (takes_run(plan, run)) {
+                BUFFER_PUSH(&plan->runs, run);
+            }
+        }
     }
-    if (is_state && plan->end_token != plan->stored_end) {
-        return FAIL(KVF_INVALID, "state is held for token %u, so a load of it cannot end at %u",
-                    plan->stored_end, plan->end_token);
-    }
-    BUFFER_PUSH(&plan->runs, run);
     return plan->runs.failed ? FAIL_NO_MEMORY() : KVF_OK;
 }
 
@@ -231,12 +264,7 @@ kvf_status plan_make(struct plan *plan, enum kv_direction direction, const kvf_p
         return KVF_OK;
     }
     TRY(read_tables(plan, params));
-    for (uint32_t chunk = plan->first_chunk; chunk * chunk_tokens_of(plan) < plan->end_token;
-         chunk++) {
-        for (uint32_t group = 0; group < plan->space->shape.group_count; group++) {
-            TRY(consider_run(plan, (struct planned_run){chunk, group}));
-        }
-    }
+    TRY(list_runs(plan, MAX(params->stored_tokens, params->end_token)));
     TRY(find_superseded(plan, prompt));
     prompt_note_end(prompt, plan->stored_end);
     return KVF_OK;

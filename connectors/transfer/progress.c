@@ -73,6 +73,14 @@ static void release_if_idle(kvf_op *op)
     }
 }
 
+static void stop_asking(kvf_op *op)
+{
+    if (op->is_asking) {
+        op->is_asking = false;
+        TAILQ_REMOVE(&window_of(op)->asking, op, asking_link);
+    }
+}
+
 void op_end(kvf_op *op, kvf_status status)
 {
     ASSERT(op->status == KVF_PENDING);
@@ -80,6 +88,8 @@ void op_end(kvf_op *op, kvf_status status)
     if (status != op->failure) {
         op->why[0] = '\0';
     }
+    stop_asking(op);
+    fence_forget(op);
     abandon_from(op, op->done_count);
     pthread_cond_broadcast(&op->client->changed);
     release_if_idle(op);
@@ -215,8 +225,7 @@ static bool may_ask(const kvf_op *op, const struct step *step)
 static void ask_for_steps(kvf_op *op)
 {
     kvf_client *client = op->client;
-    while (op->status == KVF_PENDING && op->asked_count < op->wanted_count &&
-           may_ask(op, op_step(op, op->asked_count))) {
+    while (op->asked_count < op->wanted_count && may_ask(op, op_step(op, op->asked_count))) {
         struct step *step = op_step(op, op->asked_count++);
         struct window *window = window_of(op);
         window->step_count++;
@@ -228,20 +237,30 @@ static void ask_for_steps(kvf_op *op)
         TAILQ_INSERT_TAIL(&client->awaited, step, link);
         step_write_request(step, &client->output);
     }
+    if (op->asked_count >= op->wanted_count) {
+        stop_asking(op);
+    }
 }
 
 void ops_ask(kvf_client *client)
 {
-    kvf_op *op;
-    TAILQ_FOREACH(op, &client->ops, link) {
-        ask_for_steps(op);
+    for (struct window *window = client->windows; window < client->windows + KV_DIRECTIONS;
+         window++) {
+        for (kvf_op *op = TAILQ_FIRST(&window->asking), *next; op && window->step_count < MAX_STEPS;
+             op = next) {
+            next = TAILQ_NEXT(op, asking_link);
+            ask_for_steps(op);
+        }
     }
 }
 
 void ops_add(kvf_client *client, kvf_op *op)
 {
     op->wanted_count = op_step_count(op);
+    op->is_asking = true;
     TAILQ_INSERT_TAIL(&client->ops, op, link);
+    TAILQ_INSERT_TAIL(&window_of(op)->asking, op, asking_link);
+    fence_watch(op);
     ask_for_steps(op);
     link_send(client);
     link_wake_by(client, op->deadline_ns);

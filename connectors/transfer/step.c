@@ -93,9 +93,9 @@ static void write_reserve(const struct step *step, struct fetch_request common,
                           struct buffer *output)
 {
     const struct plan *plan = &step->op->plan;
-    struct reserve_request request = {common, plan->space->shape, plan->origin,
-                                      step->op->generation,
-                                      plan->has_full_layers && step != op_step(step->op, 0)};
+    struct reserve_request request = {
+        common, plan->space->shape, plan->origin, step->op->generation,
+        plan->has_full_layers && step != op_step(step->op, 0) ? step[-1].id : 0};
     BUFFER_PUSH(output, request);
     for (const struct planned_run *run = step->runs; run < step->runs + step->run_count; run++) {
         struct reserve_run item = {describe_run(plan, *run), plan_key(plan, run->chunk)[-1], 0};

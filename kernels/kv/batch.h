@@ -53,7 +53,6 @@ struct kv_batch {
     const struct kv_span *spans;
     uint32_t span_count;
     uint64_t *checksums; // out: what each cell's bytes came to
-    void *fence;         // CUDA: work that must finish before the pages are touched, or NULL
     bool pinned;         // CUDA: every span is pinned
     bool awaited;        // CUDA: nothing follows, so spin for the end
 };

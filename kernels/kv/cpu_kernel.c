@@ -127,6 +127,7 @@ INLINE void pack_rows(struct stream *stream, const struct rows *rows)
     size_t filled = 0;
     for (size_t i = 0; i < rows->count; i++) {
         struct row row = rows->items[i];
+        ASSERT(row.address != NULL); // a store has every block
         // The rows are scattered, so the processor cannot guess the next ones.
         const uint8_t *later =
             rows->items[i + rows->lead < rows->count ? i + rows->lead : i].address;

@@ -34,6 +34,7 @@ struct Lane {
 struct Direction {
     std::mutex queueing;
     cudaStream_t copies;
+
     cudaStream_t kernels;
     Lane lanes[KV_CUDA_LANES];
 };
@@ -157,9 +158,7 @@ kvf_status launch_kernel(const Lane &lane, const kv_batch &batch, const PlanLayo
         reinterpret_cast<uint64_t *>(lane.host_plan + layout.checksums),
         kv::default_secret(),
     };
-    if (batch.fence) {
-        CUDA_TRY(cudaStreamWaitEvent(stream, static_cast<cudaEvent_t>(batch.fence)));
-    }
+
     kv::Kernel kernel = kv::choose_kernel(batch.direction, alignment);
     kernel<<<batch.cell_count, kv::BLOCK_THREADS, 0, stream>>>(launch);
     CUDA_TRY(cudaGetLastError());
@@ -235,6 +234,7 @@ kvf_status open_direction(Direction &direction, size_t lane_bytes)
     CUDA_TRY(cudaDeviceGetStreamPriorityRange(&least, &greatest));
     CUDA_TRY(cudaStreamCreateWithPriority(&direction.copies, cudaStreamNonBlocking, greatest));
     CUDA_TRY(cudaStreamCreateWithPriority(&direction.kernels, cudaStreamNonBlocking, greatest));
+
     for (Lane &lane : direction.lanes) {
         constexpr unsigned untimed = cudaEventDisableTiming;
         CUDA_TRY(cudaEventCreateWithFlags(&lane.handed_over, untimed));
@@ -313,6 +313,13 @@ kvf_status fence_create(kv_cuda_mover *mover, void *caller_stream, void **fence)
     return KVF_OK;
 }
 
+// After an error too: the next call will meet it again, and report it.
+bool fence_has_passed(kv_cuda_mover *mover, void *fence)
+{
+    DeviceScope scope(mover->device);
+    return cudaEventQuery(static_cast<cudaEvent_t>(fence)) != cudaErrorNotReady;
+}
+
 void fence_free(kv_cuda_mover *mover, void *fence)
 {
     DeviceScope scope(mover->device);
@@ -380,6 +387,6 @@ const char *last_error()
 } // namespace
 
 MODULE_TABLE(kv_cuda) = {
-    {KVF_VERSION}, last_error, count_devices, describe,     locate,     pin,
-    unpin,         open_mover, close_mover,   fence_create, fence_free, run,
+    {KVF_VERSION}, last_error,  count_devices, describe,         locate,     pin, unpin,
+    open_mover,    close_mover, fence_create,  fence_has_passed, fence_free, run,
 };

@@ -42,6 +42,7 @@ struct kv_cuda {
 
     // Marks the work now queued on the caller's stream.
     kvf_status (*fence_create)(struct kv_cuda_mover *mover, void *stream, void **fence);
+    bool (*fence_has_passed)(struct kv_cuda_mover *mover, void *fence);
     void (*fence_free)(struct kv_cuda_mover *mover, void *fence);
 
     // Returns when nothing of the batch is in flight, after a failure too.

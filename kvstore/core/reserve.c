@@ -65,11 +65,10 @@ static kvf_status check_fits(const struct pool *pool, const struct reserve_reque
 static kvf_status check_parent(const struct store *store, const struct ticket *ticket,
                                const kvf_digest *parent_key)
 {
-    for (const struct ticket *earlier = LIST_NEXT(ticket, session_link); earlier;
-         earlier = LIST_NEXT(earlier, session_link)) {
-        if (earlier->type == MESSAGE_RESERVE && earlier->state == TICKET_WAITING) {
-            return KVF_PENDING;
-        }
+    const struct reserve_request *request = ticket->body.data;
+    const struct ticket *earlier = ticket_find(ticket->session, request->after_id);
+    if (earlier && earlier != ticket && earlier->state == TICKET_WAITING) {
+        return KVF_PENDING;
     }
     const struct chunk *parent = index_find(&store->index, parent_key);
     return parent && parent->space
@@ -87,14 +86,13 @@ static kvf_status make_index_room(struct store *store, const struct shard_run *r
     return KVF_OK;
 }
 
-// Whether the store has these layers of a head, or another client is bringing them.
-static bool is_taken(const struct index *index, const struct chunk *chunk,
-                     const struct shard_run *run, uint32_t head)
+// Whether shards with one of `flags` have all these layers of a head.
+static bool has_head(const struct index *index, const struct chunk *chunk,
+                     const struct shard_run *run, uint32_t head, uint32_t flags)
 {
     for (uint32_t layer = run->first_layer;
          layer < (uint32_t)run->first_layer + run->layer_count;) {
-        const struct shard *shard =
-            index_find_shard(index, chunk, run->group, head, layer, SHARD_READABLE | SHARD_FILLING);
+        const struct shard *shard = index_find_shard(index, chunk, run->group, head, layer, flags);
         if (!shard) {
             return false;
         }
@@ -103,12 +101,27 @@ static bool is_taken(const struct index *index, const struct chunk *chunk,
     return true;
 }
 
+// A shard that another client is bringing is not copied twice, but neither is it taken on trust:
+// that client may give up. So a reserve waits to see, for as long as its patience lasts.
+static kvf_status check_other_writers(const struct index *index, const struct shard_run *run)
+{
+    const struct chunk *chunk = index_find(index, &run->key);
+    for (uint32_t head = run->first_head;
+         chunk && chunk->pins > 0 && head < (uint32_t)run->first_head + run->head_count; head++) {
+        if (!has_head(index, chunk, run, head, SHARD_READABLE) &&
+            has_head(index, chunk, run, head, SHARD_READABLE | SHARD_FILLING)) {
+            return KVF_PENDING;
+        }
+    }
+    return KVF_OK;
+}
+
 static kvf_status reserve_head(struct store *store, struct ticket *ticket, struct chunk *chunk,
                                const struct reserve_run *item, uint16_t head)
 {
     const struct fetch_request *request = ticket->body.data;
     uint64_t offset = 0;
-    if (!is_taken(&store->index, chunk, &item->run, head)) {
+    if (!has_head(&store->index, chunk, &item->run, head, SHARD_READABLE)) {
         struct shard new_shard = {
             .page_count = (uint32_t)(item->shard_bytes / PAGE_BYTES),
             .head = head,
@@ -170,7 +183,12 @@ kvf_status reserve_admit(struct store *store, struct ticket *ticket)
     const char *description = (const char *)(items + request->common.run_count);
     TRY(check_not_purged(store, request));
     TRY(check_fits(&store->pool, request, items));
-    TRY(request->needs_parent ? check_parent(store, ticket, &items->parent) : KVF_OK);
+    ticket->awaits_other = true;
+    TRY(request->after_id != 0 ? check_parent(store, ticket, &items->parent) : KVF_OK);
+    for (uint32_t i = 0; i < request->common.run_count && ticket->patience_ns != 0; i++) {
+        TRY(check_other_writers(&store->index, &items[i].run));
+    }
+    ticket->awaits_other = false;
     struct space *space = catalog_add(&store->catalog, &request->shape, description);
     if (!space) {
         return FAIL_NO_MEMORY();
@@ -189,7 +207,14 @@ static void publish(struct store *store, struct ticket *ticket, const kvf_digest
 {
     const struct claim *claims = ticket->claims.data;
     for (size_t i = 0; i < BUFFER_COUNT(ticket->claims, struct claim); i++) {
-        claims[i].shard->flags ^= SHARD_FILLING | SHARD_IN_RAM;
+        struct shard *shard = claims[i].shard;
+        struct shard_run run = {.group = shard->group,
+                                .first_layer = shard->first_layer,
+                                .layer_count = shard->layer_count};
+        bool is_first =
+            !has_head(&store->index, claims[i].chunk, &run, shard->head, SHARD_READABLE);
+        shard->flags ^=
+            is_first ? SHARD_FILLING | SHARD_IN_RAM : 0; // the others die with the ticket
     }
     const struct fetch_request *request = ticket->body.data;
     struct chunk **chunks = ticket->chunks.data;

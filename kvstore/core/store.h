@@ -72,7 +72,7 @@ struct session {
     int passed_fd;                              // to go with the output, or -1; not owned
     bool greeted;
     bool has_pool;
-    LIST_HEAD(, ticket) tickets; // newest first
+    LIST_HEAD(, ticket) tickets;
     uint32_t ticket_count;
     uint64_t overdue_pages;     // still claimed by tickets past their deadline
     uint64_t seen_write_errors; // by its last flush

@@ -9,6 +9,7 @@
 #include "kvstore/core/residency.h"
 
 enum {
+    PATIENCE_MS = 1000,
     MAX_SESSION_TICKETS = 4096,
     OVERDUE_POOL_DIVISOR = 4, // a client that keeps more than this share overdue gets no more
 };
@@ -133,16 +134,19 @@ static void look_at_reads(struct store *store, struct ticket *ticket)
     }
 }
 
-// Granted tickets end at the speed of the bus, so anyone may wait for them. A disk may be slow.
+// Granted tickets usually end at the speed of the bus, so anyone may wait a little for them.
 static bool room_may_come(const struct store *store, const struct ticket *ticket)
 {
     const struct fetch_request *request = ticket->body.data;
-    return !TAILQ_EMPTY(&store->tickets.in_state[TICKET_GRANTED]) ||
-           (request->waits_for_disk &&
-            (disk_is_busy(&store->disk) || !TAILQ_EMPTY(&store->tickets.in_state[TICKET_READING])));
+    bool has_granted = !TAILQ_EMPTY(&store->tickets.in_state[TICKET_GRANTED]);
+    if (!request->waits_for_disk) {
+        return has_granted && ticket->patience_ns != 0;
+    }
+    return has_granted || disk_is_busy(&store->disk) ||
+           !TAILQ_EMPTY(&store->tickets.in_state[TICKET_READING]);
 }
 
-// Returns whether the ticket goes on waiting.
+// Returns whether the ticket goes on waiting for room.
 static bool try_to_admit(struct store *store, struct ticket *ticket)
 {
     bool reserving = ticket->type == MESSAGE_RESERVE;
@@ -154,13 +158,19 @@ static bool try_to_admit(struct store *store, struct ticket *ticket)
         look_at_reads(store, ticket);
     } else if (status != KVF_PENDING) {
         refuse(store, ticket, status);
-    } else if (room_may_come(store, ticket)) {
+    } else if (ticket->awaits_other || room_may_come(store, ticket)) {
         let_go(store, ticket);
-        return true;
+        return !ticket->awaits_other;
     } else {
         refuse(store, ticket, FAIL(KVF_BUSY, "nothing can be evicted from the RAM tier"));
     }
     return false;
+}
+
+static uint64_t next_time_of(const struct ticket *ticket)
+{
+    bool is_patient = ticket->state == TICKET_WAITING && ticket->patience_ns != 0;
+    return is_patient ? MIN(ticket->patience_ns, ticket->deadline_ns) : ticket->deadline_ns;
 }
 
 bool ticket_start(struct store *store, struct session *session, const struct message *request)
@@ -179,12 +189,13 @@ bool ticket_start(struct store *store, struct session *session, const struct mes
     ticket->started_ns = clock_now_ns();
     ticket->deadline_ns =
         deadline_after_ms(((const struct fetch_request *)request->rest)->timeout_ms);
+    ticket->patience_ns = deadline_after_ms(PATIENCE_MS);
     buffer_append(&ticket->body, request->rest, request->rest_bytes);
     LIST_INSERT_HEAD(&session->tickets, ticket, session_link);
     TAILQ_INSERT_TAIL(&store->tickets.in_state[TICKET_WAITING], ticket, state_link);
     session->ticket_count++;
     store->tickets.count++;
-    store->tickets.next_deadline_ns = MIN(store->tickets.next_deadline_ns, ticket->deadline_ns);
+    store->tickets.next_deadline_ns = MIN(store->tickets.next_deadline_ns, next_time_of(ticket));
 
     uint64_t most_overdue_pages = store->pool.size_bytes / PAGE_BYTES / OVERDUE_POOL_DIVISOR;
     if (ticket->body.failed) {
@@ -219,8 +230,9 @@ static void end_those_due(struct store *store, uint64_t now_ns)
         for (struct ticket *ticket = TAILQ_FIRST(&tickets->in_state[state]), *next; ticket;
              ticket = next) {
             next = TAILQ_NEXT(ticket, state_link);
+            ticket->patience_ns = ticket->patience_ns > now_ns ? ticket->patience_ns : 0;
             if (ticket->deadline_ns > now_ns) {
-                tickets->next_deadline_ns = MIN(tickets->next_deadline_ns, ticket->deadline_ns);
+                tickets->next_deadline_ns = MIN(tickets->next_deadline_ns, next_time_of(ticket));
             } else if (state == TICKET_GRANTED) {
                 make_overdue(store, ticket);
             } else {
@@ -238,7 +250,8 @@ static void admit_waiting(struct store *store, enum message_type type)
     for (struct ticket *ticket = TAILQ_FIRST(&store->tickets.in_state[TICKET_WAITING]), *next;
          ticket; ticket = next) {
         next = TAILQ_NEXT(ticket, state_link);
-        if (ticket->type == type && (!is_full || !room_may_come(store, ticket))) {
+        if (ticket->type == type &&
+            (!is_full || ticket->awaits_other || !room_may_come(store, ticket))) {
             is_full |= try_to_admit(store, ticket);
         }
     }

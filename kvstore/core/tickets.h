@@ -39,6 +39,8 @@ struct ticket {
     enum ticket_state state;
     uint64_t started_ns;
     uint64_t deadline_ns;
+    uint64_t patience_ns; // until then a reserve waits for other clients; 0 once it has passed
+    bool awaits_other;    // it waits for another ticket, and not for room
     uint64_t claimed_pages;
     struct buffer body;   // a copy of the request, which begins with a fetch_request
     struct buffer chunks; // of struct chunk *, pinned: one for each run

@@ -255,8 +255,7 @@ static void imagine_entry(struct rank *rank, const kvf_layer_pages *pages, uint6
     }
 }
 
-void rank_imagine(struct rank *rank, const struct text *text, const kvf_transfer_params *range,
-                  uint32_t sliding_from)
+void rank_imagine(struct rank *rank, const struct text *text, const kvf_transfer_params *range)
 {
     memset(rank->image, POISON, rank->size_bytes);
     uint32_t end_layer = range->layer_count ? range->first_layer + range->layer_count : UINT32_MAX;
@@ -264,8 +263,7 @@ void rank_imagine(struct rank *rank, const struct text *text, const kvf_transfer
          pages < rank->layers + rank->layout.layer_count; pages++) {
         bool is_state = pages->table == KVF_ATTENTION_STATE;
         uint32_t first =
-            MAX(range->first_token, pages->table == KVF_ATTENTION_SLIDING ? sliding_from : 0);
-        first = is_state && range->end_token > 0 ? range->end_token - 1 : first;
+            is_state && range->end_token > 0 ? range->end_token - 1 : range->first_token;
         for (uint32_t token = first; token < range->end_token &&
                                      pages->layer >= range->first_layer && pages->layer < end_layer;
              token++) {
@@ -316,21 +314,21 @@ void rank_poison(struct rank *rank)
 
 void rank_fill(struct rank *rank, const struct text *text)
 {
-    rank_imagine(rank, text, &(kvf_transfer_params){.end_token = text->length}, 0);
+    rank_imagine(rank, text, &(kvf_transfer_params){.end_token = text->length});
     rank_write_image(rank);
 }
 
-// A load brings the whole of each chunk that the window reaches into.
 bool rank_holds(struct rank *rank, const struct text *text, uint32_t end_token)
 {
-    uint32_t window = 0;
-    for (uint32_t i = 0; i < rank->model->layer_count; i++) {
-        window = MAX(window, rank->model->layers[i].window_tokens);
-    }
-    uint32_t first_needed = end_token + 1 - MIN(end_token + 1, window);
-    rank_imagine(rank, text, &(kvf_transfer_params){.end_token = end_token},
-                 (uint32_t)round_down(first_needed, rank->model->chunk_tokens));
+    rank_imagine(rank, text, &(kvf_transfer_params){.end_token = end_token});
     return rank_matches_image(rank);
+}
+
+void rank_drop_sliding_blocks(struct rank *rank, uint32_t end_token)
+{
+    for (uint32_t block = 0; block < end_token / rank->layout.block_tokens; block++) {
+        rank->blocks[KVF_ATTENTION_SLIDING][block] = KVF_NO_BLOCK;
+    }
 }
 
 // ---- Transfers ----

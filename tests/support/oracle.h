@@ -81,10 +81,8 @@ struct rank {
 
 struct rank *make_rank(const struct model *model, struct layout layout);
 
-// Sets the image to poison, but for the text's KV in the transfer's tokens and layers. Sliding
-// layers get the tokens from `sliding_from` on.
-void rank_imagine(struct rank *rank, const struct text *text, const kvf_transfer_params *range,
-                  uint32_t sliding_from);
+// Sets the image to poison, but for the text's KV in the transfer's tokens and layers.
+void rank_imagine(struct rank *rank, const struct text *text, const kvf_transfer_params *range);
 void rank_write_image(struct rank *rank);
 bool rank_matches_image(const struct rank *rank);
 
@@ -95,6 +93,9 @@ void rank_fill(struct rank *rank, const struct text *text);
 
 // Whether the memory has the text's first tokens, and poison elsewhere.
 bool rank_holds(struct rank *rank, const struct text *text, uint32_t end_token);
+
+// As an engine does with the blocks that lie behind a window.
+void rank_drop_sliding_blocks(struct rank *rank, uint32_t end_token);
 
 // For the whole text.
 kvf_transfer_params transfer_of(const struct rank *rank, const struct text *text);

@@ -111,7 +111,7 @@ kvf_status raw_reserve(struct raw_client *client, uint64_t id, const struct text
                text->prompt->space->shape,
                text->prompt->origin,
                ((struct pool_board *)client->pool)->generation,
-               false},
+               0},
               {.run = first_shard(text), .shard_bytes = shard_bytes},
               "{}"};
     assert_ok(kvf_prompt_key(text->prompt, 0, &body.item.parent));

@@ -101,16 +101,24 @@ static void a_sliding_layer_needs_and_loads_only_its_window(void **state)
     struct rank *writer = make_rank(model, (struct layout){.max_tokens = 96});
     struct rank *reader = make_rank(model, (struct layout){.max_tokens = 96});
     struct text *text = text_of(model, 96);
-    for (size_t block = 0; block < 70 / 4; block++) {
-        writer->blocks[KVF_ATTENTION_SLIDING][block] = KVF_NO_BLOCK;
-    }
+    rank_drop_sliding_blocks(writer, 70);
     store_text(writer, text); // so the sliding layer is whole in the last chunk only
+    assert_int_equal(match_of(text, 1, 0).tokens, 0);  // its window begins a token earlier
+    assert_int_equal(match_of(text, 0, 48).tokens, 0); // its first block does
 
-    assert_int_equal(restore_text(reader, text), 96);
-    assert_int_equal(match_of(text, 1, 0).tokens, 0); // its window begins a token earlier
+    // A load leaves no block unwritten, for a later store would publish what is in it.
+    assert_status(load_text(reader, text), KVF_MISS);
     store_text(reader, text_of(model, 40));
-    assert_int_equal(match_of(text, 1, 0).tokens, 40);
     assert_int_equal(restore_text(reader, text_of(model, 90)), 40);
+    rank_drop_sliding_blocks(reader, 80);
+    assert_int_equal(restore_text(reader, text), 96);
+
+    kvf_transfer_params front = transfer_of(reader, text);
+    front.end_token = 64;
+    front.stored_tokens = 96;
+    assert_ok(run_load(reader, front));
+    rank_drop_sliding_blocks(reader, 84);
+    assert_error(load_text(reader, text), KVF_INVALID, "within the window");
 }
 
 static void a_model_of_sliding_layers_alone_needs_no_earlier_chunk(void **state)
@@ -123,6 +131,7 @@ static void a_model_of_sliding_layers_alone_needs_no_earlier_chunk(void **state)
     params.first_token = 80;
     rank_fill(rank, text);
     assert_ok(run_store(rank, params));
+    rank_drop_sliding_blocks(rank, 88);
     assert_int_equal(restore_text(rank, text), 100);
     assert_int_equal(held_tokens(text_of(model, 80)), 0);
 }
@@ -149,6 +158,10 @@ static void state_hits_only_where_a_snapshot_was_taken(void **state)
     params.stored_tokens = 48;
     params.end_token = 47;
     assert_error(run_load(rank, params), KVF_INVALID, "state is held for token 48");
+    rank->blocks[KVF_ATTENTION_STATE][0] = KVF_NO_BLOCK;
+    assert_ok(run_load(rank, params));
+    params.end_token = 48;
+    assert_error(run_load(rank, params), KVF_INVALID, "needs a block");
 }
 
 static void a_frozen_store_stops_costing_time(void **state)

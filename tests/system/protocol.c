@@ -133,6 +133,30 @@ static void a_frozen_writers_late_bytes_land_in_nobodys_chunk(void **state)
     assert_nothing_is_pinned();
 }
 
+static void a_store_does_not_count_on_another_writer(void **state)
+{
+    struct raw_client *other = raw_greet();
+    assert_ok(raw_reserve(other, 1, text, SHARD_BYTES, 10 * PATIENCE_MS, NULL));
+    store_text(rank, text);
+    assert_int_equal(restore_text(rank, text), LENGTH);
+
+    // It comes second, so its bytes, which are no shard at all, are thrown away.
+    assert_ok(raw_publish(other, 1));
+    assert_ok(load_text(rank, text));
+    assert_int_equal(stat_of("shards", NULL), 2 * LENGTH / SMALL_CHUNK_TOKENS);
+}
+
+static void a_frozen_client_does_not_keep_a_store_that_cannot_fit_waiting(void **state)
+{
+    enum {
+        LONG = 60 * SMALL_CHUNK_TOKENS
+    };
+    struct rank *wide = make_rank(model, (struct layout){.max_tokens = LONG});
+    struct text *long_text = make_text(model, (struct text){.length = LONG, .topic = 1});
+    assert_ok(raw_reserve(raw_greet(), 1, text, SHARD_BYTES, 10 * PATIENCE_MS, NULL));
+    assert_status(run_store(wide, transfer_of(wide, long_text)), KVF_BUSY);
+}
+
 static void a_frozen_readers_shard_stays_as_it_was(void **state)
 {
     store_text(rank, text);
@@ -208,6 +232,8 @@ int main(int count, char **arguments)
         TEST_AFTER(start, another_version_is_told_so),
         TEST_AFTER(start, a_frozen_writers_late_bytes_land_in_nobodys_chunk),
         TEST_AFTER(start, a_frozen_readers_shard_stays_as_it_was),
+        TEST_AFTER(start, a_store_does_not_count_on_another_writer),
+        TEST_AFTER(start, a_frozen_client_does_not_keep_a_store_that_cannot_fit_waiting),
         TEST_AFTER(start, a_clients_quarantine_is_capped),
         TEST_AFTER(start, a_dead_clients_room_is_freed_though_its_socket_stays_open),
         TEST_AFTER(start, a_closed_socket_keeps_its_room_in_quarantine_for_a_while),

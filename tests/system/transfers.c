@@ -38,7 +38,7 @@ static void a_load_writes_its_tokens_and_layers_and_no_others(void **state)
         params.stored_tokens = LENGTH;
         rank_poison(rank);
         assert_ok(run_load(rank, params));
-        rank_imagine(rank, text, &params, 0);
+        rank_imagine(rank, text, &params);
         assert_true(rank_matches_image(rank));
     }
 }
@@ -154,7 +154,7 @@ static void damaged_ram_is_zeroed_counted_and_then_a_miss(void **state)
     assert_int_equal(kvf_op_done_token(op), SMALL_CHUNK_TOKENS);
     kvf_op_free(op);
 
-    rank_imagine(rank, text, &params, 0);
+    rank_imagine(rank, text, &params);
     uint8_t *loaded = rank_snapshot(rank);
     size_t zeroed = 0;
     for (size_t i = 0; i < rank->size_bytes; i++) {
@@ -181,6 +181,9 @@ static void transfers_end_by_their_deadline_while_the_store_is_frozen(void **sta
     params.timeout_ms = 30;
     assert_status(run_load(rank, params), KVF_TIMEOUT);
     assert_status(run_store(rank, params), KVF_TIMEOUT);
+    assert_status(kvf_hold(world.client, text->prompt,
+                           &KVF_INIT(kvf_hold_params, .id = 1, .end_token = 1, .timeout_ms = 1)),
+                  KVF_TIMEOUT);
     assert_status(kvf_op_poll(cancelled), KVF_PENDING);
     kvf_op_cancel(cancelled);
     assert_status(kvf_op_poll(cancelled), KVF_CANCELLED);
@@ -207,7 +210,7 @@ static void a_restarted_store_is_found_again(void **state)
     signal_store(SIGKILL);
     assert_status(kvf_op_wait(op), KVF_UNAVAILABLE);
     kvf_op_free(op);
-    assert_status(load_text(rank, text), KVF_UNAVAILABLE);
+    assert_error(run_load(rank, params), KVF_UNAVAILABLE, "no store is connected");
 
     start_store_with_disk("64M", "128M");
     assert_int_equal(restore_text(rank, text), LENGTH);
@@ -232,7 +235,7 @@ static void *write_image_later(uint32_t delay_ms)
 static void transfers_follow_the_work_on_the_callers_stream(void **state)
 {
     kvf_transfer_params params = transfer_of(rank, text);
-    rank_imagine(rank, text, &params, 0);
+    rank_imagine(rank, text, &params);
     params.stream = write_image_later(200);
     assert_ok(run_store(rank, params));
 
@@ -243,20 +246,20 @@ static void transfers_follow_the_work_on_the_callers_stream(void **state)
     assert_true(rank_holds(rank, text, LENGTH));
 }
 
-static void a_timeout_behind_a_busy_stream_releases_the_pages_later(void **state)
+static void a_busy_stream_holds_up_only_its_own_transfers(void **state)
 {
     store_text(rank, text);
-    assert_ok(kvf_client_wait_ready(world.client, PATIENCE_MS));
+    struct rank *other = make_rank(model, rank->layout);
     kvf_transfer_params params = transfer_of(rank, text);
-    params.stream = write_image_later(2000);
-    params.timeout_ms = 200;
+    params.stream = write_image_later(3000);
     kvf_op *op = NULL;
     assert_ok(kvf_load(rank->pages, &params, &op));
-    assert_status(kvf_op_wait(op), KVF_TIMEOUT);
-    assert_false(kvf_op_released(op));
-    EVENTUALLY(kvf_op_released(op))
-        ;
+    assert_ok(run_load(other, transfer_of(other, text)));
+    assert_status(kvf_op_poll(op), KVF_PENDING);
+    kvf_op_cancel(op);
+    assert_true(kvf_op_released(op));
     kvf_op_free(op);
+    assert_true(rank_holds(other, text, LENGTH));
     assert_nothing_is_pinned();
 }
 
@@ -273,7 +276,7 @@ int main(int count, char **arguments)
         TEST_AFTER(start, transfers_end_by_their_deadline_while_the_store_is_frozen),
         TEST_AFTER(start, a_restarted_store_is_found_again),
         TEST_AFTER(start, transfers_follow_the_work_on_the_callers_stream),
-        TEST_AFTER(start, a_timeout_behind_a_busy_stream_releases_the_pages_later),
+        TEST_AFTER(start, a_busy_stream_holds_up_only_its_own_transfers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

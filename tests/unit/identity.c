@@ -60,7 +60,7 @@ static void all_that_affects_kv_changes_the_namespace(void **state)
     layers[3].value_scale = 0.5F;
     layers[4].attention = KVF_ATTENTION_SLIDING;
     layers[4].window_tokens = 8;
-    kvf_namespace_params params[11];
+    kvf_namespace_params params[13];
     kvf_digest ids[COUNT_OF(params)];
     for (size_t i = 0; i < COUNT_OF(params); i++) {
         params[i] = plain_params();
@@ -71,6 +71,9 @@ static void all_that_affects_kv_changes_the_namespace(void **state)
     params[7].chunk_tokens = 32;
     params[8].config_json = "{\"rope_theta\": 5e5}";
     params[9].opaque_layout = "tiles";
+    params[11].dtype = params[12].dtype = "fp8_e4m3";
+    params[11].config_json = "{\"torch_dtype\": \"float16\"}";
+    params[12].config_json = "{\"torch_dtype\": \"bfloat16\"}";
     for (size_t i = 0; i < COUNT_OF(params); i++) {
         ids[i] = id_of(params[i]);
     }
@@ -86,7 +89,7 @@ static void spellings_of_one_config_agree(void **state)
                               "\xef\xbb\xbf{\"b\": {\"y\": 0.00001, \"x\": 2.0},\r\n\"a\": 1}"));
     assert_true(configs_agree(
         NULL,
-        "{\"transformers_version\": \"5\", \"_name_or_path\": \"/a\", \"sliding_window\": null}"));
+        "{\"transformers_version\": \"5\", \"_name_or_path\": \"/a\", \"dtype\": \"float16\"}"));
     assert_true(configs_agree(
         "{\"rope_theta\": 1e4, \"rope_scaling\": null}",
         "{\"rope_parameters\": {\"rope_theta\": 10000, \"rope_type\": \"default\"}}"));
@@ -107,6 +110,10 @@ static void other_configs_differ(void **state)
     assert_false(configs_agree("{\"a\": [[1], 2]}", "{\"a\": [[1, 2]]}"));
     assert_false(configs_agree("{\"quantization_config\": {\"dtype\": \"int4\"}}",
                                "{\"quantization_config\": {\"dtype\": \"int8\"}}"));
+    assert_false(configs_agree("{}", "{\"attn_logit_softcapping\": null}"));
+    assert_false(
+        configs_agree("{\"step\": 1798180044000000001}", "{\"step\": 1798180044000000002}"));
+    assert_false(configs_agree("{\"architectures\": [\"A\"]}", "{\"architectures\": [\"B\"]}"));
     // Which of two values an engine obeys is not ours to guess.
     assert_false(configs_agree("{\"rope_theta\": 1, \"rope_parameters\": {\"rope_theta\": 2}}",
                                "{\"rope_theta\": 1, \"rope_parameters\": {\"rope_theta\": 3}}"));
@@ -122,6 +129,11 @@ static void a_wrong_namespace_is_refused_by_name(void **state)
     assert_error(kvf_namespace_create(&params, &space), KVF_INVALID, "layer 0: window_tokens");
     layer.attention = KVF_ATTENTION_STATE;
     assert_error(kvf_namespace_create(&params, &space), KVF_INVALID, "opaque_layout");
+    layer.entry_bytes = 256 << 20;
+    params.opaque_layout = "state";
+    params.layers = (kvf_layer_spec[]){layer, layer, layer, layer};
+    params.layer_count = 4;
+    assert_error(kvf_namespace_create(&params, &space), KVF_UNSUPPORTED, "exceeds 1000 MiB");
     params = plain_params();
     params.config_json = "{\n\"a\": }";
     assert_error(kvf_namespace_create(&params, &space), KVF_INVALID, "line 2");

@@ -151,8 +151,8 @@ static void run(struct trial *trial, const struct kv_cpu_kernel *kernel,
     struct kv_batch batch = {
         direction,    trial->pool, &trial->layer,    1,
         trial->cells, HEADS,       trial->slots,     trial->cells[0].token_count,
-        trial->spans, HEADS,       trial->checksums, NULL,
-        false,        false};
+        trial->spans, HEADS,       trial->checksums, false,
+        false};
     if (gpu) {
         assert_ok(cuda->run(mover, 0, &batch));
     } else {

@@ -20,8 +20,8 @@ _REMEDY = (
 )
 _COMPARED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SLICE_VALUES = 1 << 22  # compared at a time, so that no weight is copied whole
-# Loading sets these. The namespace has the dtype that counts, that of the cache.
-_SET_BY_LOADING = ("_name_or_path", "transformers_version", "dtype")
+# Loading or saving sets these. The namespace has the dtype that counts, that of the cache.
+_SET_BY_LOADING = ("_name_or_path", "transformers_version", "dtype", "architectures")
 
 
 def candidate_folders(model: Any, checkpoint: str | os.PathLike[str] | None) -> list[Path]:
@@ -116,9 +116,7 @@ def describe_config(config: Any, folder: Path | None) -> dict[str, Any]:
     loaded = _plain(type(config).from_pretrained(folder).to_dict())
     for key in (live.keys() | loaded.keys()) - set(_SET_BY_LOADING):
         if live.get(key) != loaded.get(key):
-            # The library takes null for absent, which would bring back a default turned off here.
-            is_default_off = live.get(key) is None and key not in described
-            described[key] = "kvferry_unset" if is_default_off else live.get(key)
+            described[key] = live.get(key)
             if key == "rope_parameters":  # it has absorbed the keys of transformers 4
                 described.pop("rope_theta", None)
                 described.pop("rope_scaling", None)
