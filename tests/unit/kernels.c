@@ -77,7 +77,7 @@ static void lay_out_pages(struct trial *trial, struct shape shape)
     uint64_t bits = 16 | shape.misalignment_bytes;
     trial->layer = (struct kv_layer){.block_tokens = BLOCK_TOKENS};
     trial->pages_bytes = shape.misalignment_bytes;
-    uint64_t offsets[KVF_MAX_PARTS];
+    uint64_t offsets[KVF_MAX_PARTS] = {0};
     for (uint32_t i = 0; i < KVF_MAX_PARTS && shape.part_bytes[i] > 0;
          i++, trial->layer.part_count++) {
         uint64_t row = shape.part_bytes[i];
@@ -120,12 +120,12 @@ static void open_trial(struct trial *trial, struct shape shape)
         trial->original[i] = (uint8_t)mix_bits(i);
     }
     memset(trial->expected_pool, POISON, trial->pool_bytes);
-    for (uint16_t head = 0; head < HEADS; head++) {
+    for (uint32_t head = 0; head < HEADS; head++) {
         struct kv_cell *cell = &trial->cells[head];
         *cell = (struct kv_cell){.offset = head * (stored_bytes + GAP_BYTES),
                                  .seed = head * mix_bits(stored_bytes),
                                  .span = head,
-                                 .head = head,
+                                 .head = (uint16_t)head,
                                  .token_count = shape.token_count};
         trial->spans[head] = (struct kv_span){cell->offset, stored_bytes};
         memset(trial->expected_pool + cell->offset, 0, stored_bytes);
