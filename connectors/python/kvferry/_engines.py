@@ -1,0 +1,154 @@
+"""What the connectors of serving engines share: their options, their store and their checkpoint."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import stat
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from kvferry._client import Client, StoreOption
+from kvferry._errors import InvalidError
+from kvferry._log import logger
+
+_STORE_FLAGS = (
+    "ram",
+    "disk",
+    "disk_size",
+    "metrics",
+    "socket_group",
+    "flush_timeout_ms",
+    "stall_timeout_ms",
+    "discard_unknown_format",
+    "no_io_uring",
+    "log_level",
+)
+_TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number above 0"}
+
+
+def _option(kind: type) -> Any:
+    return field(default=None, metadata={"kind": kind})
+
+
+@dataclass(frozen=True)
+class Options:
+    """A connector's options, from the engine's JSON. docs/vllm.md describes them."""
+
+    socket: str | None = _option(str)
+    embed: bool | None = _option(bool)
+    fingerprint: str | None = _option(str)
+    tenant: str | None = _option(str)
+    timeout_ms: int | None = _option(int)
+    chunk_tokens: int | None = _option(int)
+    host_threads: int | None = _option(int)
+    staging_bytes: int | None = _option(int)
+    store_flags: Mapping[str, StoreOption] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        kinds = {each.name: each.metadata["kind"] for each in fields(cls) if each.metadata}
+        if unknown := sorted(given.keys() - {*kinds, *_STORE_FLAGS}):
+            raise InvalidError(
+                f"kvferry has no option {unknown[0]!r}; it has {', '.join([*kinds, *_STORE_FLAGS])}"
+            )
+        own = {name: given[name] for name in kinds if given.get(name) is not None}
+        for name, value in own.items():
+            kind = kinds[name]
+            if type(value) is not kind or value == "" or (kind is int and value < 1):
+                raise InvalidError(
+                    f"kvferry's option {name!r} must be {_TYPE_NAMES[kind]}, not {value!r}"
+                )
+        flags = {name: given[name] for name in _STORE_FLAGS if given.get(name) is not None}
+        options = cls(**own, store_flags=flags)
+        if flags and not options.embeds:
+            raise InvalidError(
+                f"{', '.join(flags)} would configure an embedded store, but kvferry is to join "
+                f'the one at {options.socket_path()}: leave that out, or add "embed": true'
+            )
+        return options
+
+    @property
+    def embeds(self) -> bool:
+        named = self.socket or os.environ.get("KVFERRY_SOCKET")
+        return not named if self.embed is None else self.embed
+
+    def socket_path(self) -> Path:
+        named = self.socket or os.environ.get("KVFERRY_SOCKET")
+        return Path(named).expanduser() if named else _private_folder() / "store.sock"
+
+    def connect(self, *, lookup_only: bool = False) -> Client:
+        """Only clients that move pages offer to host the store, so it starts beside them."""
+        if lookup_only:
+            return Client(self.socket_path(), lookup_only=True)
+        flags: Mapping[str, Any] = self.store_flags
+        return Client(
+            self.socket_path(),
+            embed=self.embeds,
+            host_threads=self.host_threads,
+            staging_bytes=self.staging_bytes,
+            **flags,
+        )
+
+
+def _private_folder() -> Path:
+    """Where one user's engines meet. Another user's folder could hold a store that lies."""
+    folder = Path(tempfile.gettempdir(), f"kvferry-{os.geteuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+        raise InvalidError(f"{folder} is not a folder that only you can write: name a socket")
+    return folder
+
+
+def check_version(engine: str, found: str, tested: str) -> None:
+    if found.partition("+")[0] != tested:
+        logger.warning(
+            "kvferry is untested with %s %s: its connector was written for %s",
+            engine,
+            found,
+            tested,
+        )
+
+
+def fingerprint_of_text(text: str) -> bytes:
+    """64 hex digits are a fingerprint as they stand, so that `kvferry stat`'s can be pasted."""
+    if len(text) == 64 and not text.strip("0123456789abcdef"):
+        return bytes.fromhex(text)
+    return hashlib.sha256(b"kvferry named weights 1\0" + text.encode()).digest()
+
+
+def checkpoint_path(model: str, revision: str | None, download_dir: str | None) -> Path:
+    """The folder or file that an engine has loaded `model` from. It downloads nothing."""
+    if Path(model).exists():
+        return Path(model)
+    from huggingface_hub import constants
+
+    cache = Path(download_dir or constants.HF_HUB_CACHE)
+    repository = cache / "--".join(["models", *model.split("/")])
+    branch = repository / "refs" / (revision or "main")
+    commit = branch.read_text().strip() if branch.is_file() else revision
+    if commit and (repository / "snapshots" / commit).is_dir():
+        return repository / "snapshots" / commit
+    raise InvalidError(
+        f"cannot find the files of {model!r} in {cache}: identify its weights with kvferry's "
+        'option "fingerprint"'
+    )
+
+
+def plain_json(value: Mapping[str, Any]) -> dict[str, Any]:
+    """Standard JSON values only: no tuples, dtypes or infinities."""
+    plain: dict[str, Any] = json.loads(json.dumps(value, default=str), parse_constant=str)
+    return plain
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """A checkpoint's config.json as it is written, without the defaults that a loader adds."""
+    try:
+        return plain_json(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError) as error:
+        raise InvalidError(f"cannot read {folder / 'config.json'}: {error}") from None
