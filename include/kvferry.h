@@ -187,6 +187,8 @@ enum {
     KVF_CLIENT_EMBED = 1 << 1,
     /* Fails to open when no store answers, where the default is to miss until one does. */
     KVF_CLIENT_REQUIRE_STORE = 1 << 2,
+    /* Hears when chunks are lost or change their tier: see kvf_client_next_change. */
+    KVF_CLIENT_WATCH = 1 << 3,
 };
 
 typedef struct kvf_client_params {
@@ -216,6 +218,26 @@ KVF_API kvf_status kvf_client_flush(kvf_client *client, uint32_t timeout_ms);
 
 /* The store's state as a JSON object, as `kvferry stat --json` prints it. free() the text. */
 KVF_API kvf_status kvf_client_stat(kvf_client *client, uint32_t timeout_ms, char **json);
+
+typedef enum kvf_tier {
+    KVF_TIER_NONE = 0, /* the chunk, or one of its groups, is gone */
+    KVF_TIER_RAM = 1,
+    KVF_TIER_DISK = 2,
+} kvf_tier;
+
+typedef struct kvf_change {
+    size_t size;
+    kvf_digest key; /* as kvf_prompt_key gives it */
+    kvf_tier tier;  /* the slowest that a load of it now needs */
+} kvf_change;
+
+/*
+ * Takes the oldest change to a chunk of any namespace, for those who tell a router what is held.
+ * A new chunk is no change. It never waits: KVF_PENDING says that there is none. KVF_MISS says,
+ * once, that changes went unheard and any chunk may be gone: the store was lost, or more than
+ * 65,536 were waiting.
+ */
+KVF_API kvf_status kvf_client_next_change(kvf_client *client, kvf_change *change);
 
 /* Set `all`, or `namespace_id`, or one or both of `tenant` and `salt`. */
 typedef struct kvf_purge_params {

@@ -13,6 +13,7 @@ enum {
     PROTOCOL_VERSION = 1,
     MAX_BODY_BYTES = 64 << 20,
     MAX_DESCRIPTION_BYTES = 32 << 10,
+    MAX_CHANGES = 1 << 16, // that wait for a watcher
     MAX_GROUPS = 16,
     MAX_HEADS = 1024,
     MAX_LAYERS = 1024,
@@ -35,6 +36,8 @@ enum message_type {
     MESSAGE_FLUSH = 10,  // nothing -> nothing
     MESSAGE_PURGE = 11,  // its target -> how many chunks, a uint64_t
     MESSAGE_STAT = 12,   // nothing -> JSON
+    MESSAGE_WATCH = 13,  // nothing -> from then on, replies of chunk_changes; an empty one if
+                         // there were too many
 };
 
 struct frame {
@@ -171,6 +174,11 @@ struct hold_request {
     uint64_t id;
     uint32_t key_count;
     uint32_t lease_ms;
+};
+
+struct chunk_change {
+    kvf_digest key;
+    uint64_t tier; // a kvf_tier
 };
 
 struct origin origin_of(const char *tenant, const char *salt);

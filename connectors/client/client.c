@@ -19,7 +19,8 @@
 
 enum {
     DEFAULT_HOST_THREADS = 8,
-    KNOWN_FLAGS = KVF_CLIENT_LOOKUP_ONLY | KVF_CLIENT_EMBED | KVF_CLIENT_REQUIRE_STORE,
+    KNOWN_FLAGS =
+        KVF_CLIENT_LOOKUP_ONLY | KVF_CLIENT_EMBED | KVF_CLIENT_REQUIRE_STORE | KVF_CLIENT_WATCH,
 };
 
 static kvf_status check_params(const kvf_client_params *params)
@@ -122,6 +123,7 @@ void kvf_client_close(kvf_client *client)
     close_fd(&client->wakeup_fd);
     buffer_free(&client->input);
     buffer_free(&client->output);
+    buffer_free(&client->changes);
     free(client);
 }
 

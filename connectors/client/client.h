@@ -64,6 +64,9 @@ struct kvf_client {
     struct window windows[KV_DIRECTIONS];
     struct complaint complaint; // for the link's thread to log
     uint64_t next_complaint_ns; // so that a lasting trouble does not fill the log
+    struct buffer changes;      // chunk_changes, of which the first `taken_changes` are done with
+    size_t taken_changes;
+    bool has_lost_changes;
 };
 
 // ---- link.c ----
@@ -95,5 +98,10 @@ void client_tell(kvf_client *client, enum message_type type, const void *body, s
 // These need the lock.
 void calls_take_reply(kvf_client *client, const struct message *reply);
 void calls_fail(kvf_client *client);
+
+// ---- changes.c; these need the lock ----
+
+void changes_take_notice(kvf_client *client, const struct message *notice);
+void changes_lose(kvf_client *client);
 
 #endif

@@ -116,6 +116,10 @@ static kvf_status try_to_connect(kvf_client *client)
     pthread_mutex_lock(&client->lock);
     client->socket_fd = fd;
     client->connected = true;
+    if (client->flags & KVF_CLIENT_WATCH) {
+        wire_put(&client->output, MESSAGE_WATCH, 0, NULL, 0);
+        link_send(client);
+    }
     pthread_cond_broadcast(&client->changed);
     pthread_mutex_unlock(&client->lock);
     return KVF_OK;
@@ -179,6 +183,8 @@ static bool take_replies(kvf_client *client)
         uint16_t type = reply.frame.type;
         if (type == MESSAGE_RESERVE || type == MESSAGE_PUBLISH || type == MESSAGE_FETCH) {
             ops_take_reply(client, &reply);
+        } else if (type == MESSAGE_WATCH) {
+            changes_take_notice(client, &reply);
         } else {
             calls_take_reply(client, &reply);
         }
@@ -230,6 +236,7 @@ static bool run_connection(kvf_client *client)
     exchange(client);
     client->connected = false;
     calls_fail(client);
+    changes_lose(client);
     ops_drain(client, NULL, KVF_UNAVAILABLE);
     wire_send(client->socket_fd, &client->output, NULL);
     close_fd(&client->socket_fd);

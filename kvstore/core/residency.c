@@ -95,9 +95,12 @@ static void summarise(struct store *store, struct chunk *chunk)
     if (moved) {
         update_ranks(store, parent);
     }
+    uint16_t was_covered = chunk->covered;
+    uint16_t was_in_ram = chunk->covered_in_ram;
     chunk->covered = index_covered_groups(&store->index, chunk, SHARD_READABLE);
     chunk->covered_in_ram =
         in_any & SHARD_IN_RAM ? index_covered_groups(&store->index, chunk, SHARD_IN_RAM) : 0;
+    watchers_note(&store->watchers, chunk, was_covered, was_in_ram);
 }
 
 void residency_refresh(struct store *store, struct chunk *chunk)

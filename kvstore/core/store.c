@@ -55,6 +55,7 @@ void store_close(struct store *store)
     index_close(&store->index);
     catalog_clear(&store->catalog);
     buffer_free(&store->purges.sorted);
+    buffer_free(&store->watchers.changes);
     free(store);
 }
 
@@ -122,6 +123,7 @@ bool store_handle(struct store *store, struct session *session, struct message *
         [MESSAGE_RELEASE] = handle_release, [MESSAGE_HOLD] = handle_hold,
         [MESSAGE_UNHOLD] = handle_unhold,   [MESSAGE_FLUSH] = handle_flush,
         [MESSAGE_PURGE] = handle_purge,     [MESSAGE_STAT] = handle_stat,
+        [MESSAGE_WATCH] = handle_watch,
     };
     uint16_t type = message->frame.type;
     bool expected =
@@ -144,6 +146,7 @@ void store_silence_session(struct store *store, struct session *session)
 {
     barriers_forget(store, session);
     holds_forget(store, session);
+    watchers_forget(session);
     tickets_silence(store, session);
 }
 
@@ -179,5 +182,6 @@ uint64_t store_advance(struct store *store)
     }
     barriers_advance(store);
     uint64_t disk_ns = disk_start_commits(store, now_ns);
+    watchers_send(&store->watchers);
     return MIN(disk_ns, MIN(holds_ns, tickets_ns));
 }

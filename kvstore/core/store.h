@@ -11,6 +11,7 @@
 #include "kvstore/core/pool.h"
 #include "kvstore/core/purge_rules.h"
 #include "kvstore/core/tickets.h"
+#include "kvstore/core/watchers.h"
 #include "kvstore/disk/tier.h"
 #include "kvstore/wire.h"
 
@@ -72,6 +73,8 @@ struct session {
     int passed_fd;                              // to go with the output, or -1; not owned
     bool greeted;
     bool has_pool;
+    bool watches;
+    LIST_ENTRY(session) watcher_link;
     LIST_HEAD(, ticket) tickets;
     uint32_t ticket_count;
     uint64_t overdue_pages;     // still claimed by tickets past their deadline
@@ -91,6 +94,7 @@ struct store {
     struct purge_rules purges;
     struct tickets tickets;
     struct holds holds;
+    struct watchers watchers;
     struct disk_tier disk;
     struct counters counters;
 };

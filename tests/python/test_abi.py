@@ -24,6 +24,7 @@ def test_layouts_and_constants_are_those_of_the_header(tmp_path):
     expected = {name: value for name, value in vars(_abi).items() if name.startswith("KVF_")}
     expected |= {f"KVF_{status.name}": status.value for status in kvferry.Status}
     expected |= {f"KVF_ATTENTION_{kind.name}": kind.value for kind in kvferry.Attention}
+    expected |= {f"KVF_TIER_{tier.name}": tier.value for tier in kvferry.Tier}
     structures = re.findall(r"typedef struct (\w+) \{(.*?)\}", SOURCE, flags=re.S)
     assert structures
     for name, body in structures:

@@ -4,7 +4,7 @@ A load gives exactly the bytes that were stored under that identity, or fails. T
 the C API of kvferry.h. It takes torch tensors, but importing it does not import torch.
 """
 
-from kvferry._client import Client, Match
+from kvferry._client import Change, Client, Match, Tier
 from kvferry._errors import Error, InvalidError, Status, UnavailableError, UnsupportedError
 from kvferry._identity import MAX_CHUNK_TOKENS, Attention, LayerSpec, Namespace, Prompt, fingerprint
 from kvferry._layout import LayerPages, rank_heads
@@ -17,6 +17,7 @@ __all__ = [
     "MAX_CHUNK_TOKENS",
     "NO_BLOCK",
     "Attention",
+    "Change",
     "Client",
     "Error",
     "InvalidError",
@@ -28,6 +29,7 @@ __all__ = [
     "Pages",
     "Prompt",
     "Status",
+    "Tier",
     "UnavailableError",
     "UnsupportedError",
     "command_path",

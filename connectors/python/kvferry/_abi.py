@@ -22,6 +22,7 @@ KVF_NO_BLOCK = -1
 KVF_CLIENT_LOOKUP_ONLY = 1 << 0
 KVF_CLIENT_EMBED = 1 << 1
 KVF_CLIENT_REQUIRE_STORE = 1 << 2
+KVF_CLIENT_WATCH = 1 << 3
 KVF_MEMORY_HOST = 0
 KVF_MEMORY_CUDA = 1
 KVF_TRANSFER_UNORDERED = 1 << 0
@@ -87,6 +88,10 @@ class kvf_client_params(Growable):
         ("host_threads", c_uint32),
         ("staging_bytes", c_uint64),
     )
+
+
+class kvf_change(Growable):
+    _fields_ = (("size", c_size_t), ("key", kvf_digest), ("tier", c_int))
 
 
 class kvf_purge_params(Growable):
@@ -208,6 +213,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvf_client_wait_ready": (_status, _object, c_uint32),
     "kvf_client_flush": (_status, _object, c_uint32),
     "kvf_client_stat": (_status, _object, c_uint32, _result),
+    "kvf_client_next_change": (_status, _object, POINTER(kvf_change)),
     "kvf_client_purge": (_status, _object, POINTER(kvf_purge_params), POINTER(c_uint64)),
     "kvf_client_close": (None, _object),
     "kvf_rank_heads": (_status, c_uint32, c_uint32, c_uint32, POINTER(c_uint32), POINTER(c_uint32)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,22 @@ class Match:
 
     def __bool__(self) -> bool:
         return self.tokens > 0
+
+
+class Tier(enum.Enum):
+    """The slowest place that a load of a chunk needs. NONE says that it is gone."""
+
+    NONE = 0
+    RAM = 1
+    DISK = 2
+
+
+@dataclass(frozen=True)
+class Change:
+    """A chunk has moved or gone. Without a `key`, changes went unheard and any may be gone."""
+
+    key: bytes | None
+    tier: Tier
 
 
 def _store_flags(options: Mapping[str, StoreOption]) -> Iterator[bytes]:
@@ -65,6 +82,7 @@ class Client(Resource):
         embed: bool = False,
         lookup_only: bool = False,
         require_store: bool = False,
+        watch: bool = False,
         host_threads: int | None = None,
         staging_bytes: int | None = None,
         **store_options: StoreOption,
@@ -77,7 +95,8 @@ class Client(Resource):
             store_flags=(ctypes.c_char_p * (len(flags) + 1))(*flags) if embed else None,
             flags=(_abi.KVF_CLIENT_EMBED if embed else 0)
             | (_abi.KVF_CLIENT_LOOKUP_ONLY if lookup_only else 0)
-            | (_abi.KVF_CLIENT_REQUIRE_STORE if require_store else 0),
+            | (_abi.KVF_CLIENT_REQUIRE_STORE if require_store else 0)
+            | (_abi.KVF_CLIENT_WATCH if watch else 0),
             host_threads=unsigned("host_threads", host_threads),
             staging_bytes=unsigned("staging_bytes", staging_bytes, bits=64),
         )
@@ -166,6 +185,20 @@ class Client(Resource):
             return state
         finally:
             ctypes.CDLL(None).free(reply)
+
+    def take_changes(self) -> list[Change]:
+        """What has happened to chunks since the last call, oldest first. It needs `watch=True`."""
+        changes: list[Change] = []
+        change = _abi.kvf_change()
+        next_change = library().kvf_client_next_change
+        with self._handle as client:
+            while (status := next_change(client, change)) != Status.PENDING.value:
+                if status == Status.MISS.value:
+                    changes.append(Change(None, Tier.NONE))
+                else:
+                    check(status)
+                    changes.append(Change(bytes(change.key), Tier(change.tier)))
+        return changes
 
     def purge(
         self,

@@ -81,10 +81,10 @@ class Options:
         named = self.socket or os.environ.get("KVFERRY_SOCKET")
         return Path(named).expanduser() if named else _private_folder() / "store.sock"
 
-    def connect(self, *, lookup_only: bool = False) -> Client:
+    def connect(self, *, lookup_only: bool = False, watch: bool = False) -> Client:
         """Only clients that move pages offer to host the store, so it starts beside them."""
         if lookup_only:
-            return Client(self.socket_path(), lookup_only=True)
+            return Client(self.socket_path(), lookup_only=True, watch=watch)
         flags: Mapping[str, Any] = self.store_flags
         return Client(
             self.socket_path(),
