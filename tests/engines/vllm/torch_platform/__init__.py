@@ -10,9 +10,20 @@ allocation and the calls to a KV connector are vLLM's own, with its standalone C
 
 The engine runs in the calling process, one at a time. VLLM_ENABLE_V1_MULTIPROCESSING=1 gives the
 engine core a process of its own, and distributed_executor_backend="mp" gives each worker one.
+Imports take most of a process's start, and much longer without bytecode. For an environment that
+must stay unchanged, set PYTHONPYCACHEPREFIX to a folder and unset PYTHONDONTWRITEBYTECODE.
 
-The attention backend is TORCH_PAGED. It takes any block size and any VLLM_KV_CACHE_LAYOUT, in
-float32 or bfloat16, and reads no slot that a request's tokens do not attend to.
+The attention backends are TORCH_PAGED and TORCH_PAGED_MLA. They take any block size and any
+VLLM_KV_CACHE_LAYOUT, in float32 or bfloat16, and read no slot that a request does not attend to.
+
+    async scheduling    async_scheduling=True
+    sliding windows     checkpoints "sliding" (every layer) and "hybrid" (every other layer)
+    MLA                 checkpoint "mla"
+    Mamba2 hybrid       checkpoint "mamba"; vLLM raises the block size until a state fits a page
+    LoRA                enable_lora=True, with checkpoints.save_adapter
+    fp8 cache           kv_cache_dtype="fp8", not with MLA
+    prompt embeddings   enable_prompt_embeds=True, not with Mamba or images
+    images              skip_tokenizer_init=False, with checkpoints.save_image_model
 """
 
 import os

@@ -11,6 +11,9 @@ from vllm.v1.attention.backend import (
     AttentionType,
 )
 
+FP8 = torch.float8_e4m3fn
+FP8_NAMES = ("fp8", "fp8_e4m3")
+
 
 class Bucket(NamedTuple):
     """Requests with equally many queries and about as many keys, which attend in one call."""
@@ -82,6 +85,15 @@ def attend(query, key, value, visible, scale):
     ).transpose(1, 2)
 
 
+def _quantize(values, scale):
+    limit = torch.finfo(FP8).max
+    return (values.float() / scale).clamp(-limit, limit).to(FP8).view(torch.uint8)
+
+
+def _dequantize(stored, scale, dtype):
+    return (stored.view(FP8).float() * scale).to(dtype)
+
+
 class PagedAttention(AttentionImpl):
     def __init__(
         self,
@@ -98,6 +110,8 @@ class PagedAttention(AttentionImpl):
     ):
         if alibi_slopes or logits_soft_cap or attn_type != AttentionType.DECODER:
             raise NotImplementedError("TORCH_PAGED has only plain causal attention")
+        if kv_cache_dtype not in ("auto", *FP8_NAMES):
+            raise NotImplementedError(f"TORCH_PAGED has no {kv_cache_dtype} cache")
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale
@@ -105,6 +119,8 @@ class PagedAttention(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
 
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
+        if self.kv_cache_dtype in FP8_NAMES:
+            key, value = _quantize(key, layer._k_scale), _quantize(value, layer._v_scale)
         write_slots(kv_cache.transpose(1, 2), slot_mapping, torch.cat([key, value], -1))
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_output_scales):
@@ -113,6 +129,9 @@ class PagedAttention(AttentionImpl):
         cache = kv_cache.transpose(1, 2)
         for bucket in attn_metadata.buckets(cache.shape[1], self.window):
             key, value = cache[bucket.blocks, bucket.offsets].split(self.head_size, -1)
+            if self.kv_cache_dtype in FP8_NAMES:
+                key = _dequantize(key, layer._k_scale, query.dtype)
+                value = _dequantize(value, layer._v_scale, query.dtype)
             queries = query[bucket.tokens]
             output[bucket.tokens] = attend(queries, key, value, bucket.visible, self.scale)
         return output
