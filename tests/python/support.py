@@ -1,6 +1,8 @@
 """A real store, and small helpers that the tests share."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -23,17 +25,17 @@ def eventually(condition):
 
 
 class Store:
-    """A `kvferry store` process with a disk tier."""
+    """A `kvferry store` process, by default with a disk tier."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, ram="64MiB", disk_size="32MiB"):
         self.socket = folder / "store.sock"
         self.disk = folder / "disk"
         self.process = None
+        self._flags = ["--socket", self.socket, "--ram", ram]
+        self._flags += ["--disk", self.disk, "--disk-size", disk_size] if disk_size else []
 
     def start(self):
-        flags = ["--socket", self.socket, "--ram", "64MiB"]
-        flags += ["--disk", self.disk, "--disk-size", "32MiB"]
-        self.process = subprocess.Popen([kvferry.command_path(), "store", *flags])
+        self.process = subprocess.Popen([kvferry.command_path(), "store", *self._flags])
         eventually(self._answers)
 
     def _answers(self):
@@ -50,6 +52,23 @@ class Store:
             assert self.process.wait(DEADLINE_S) == 0
         finally:
             self.process.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def stat(self):
+        with kvferry.Client(self.socket, lookup_only=True, require_store=True) as client:
+            return client.stat()
 
     def damage(self, content):
         """Flips a bit of `content` where it lies on the stopped store's disk."""

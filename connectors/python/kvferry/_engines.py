@@ -1,9 +1,7 @@
-"""What the connectors of serving engines share: their options, their store and their checkpoint."""
+"""What the connectors of serving engines share: their options and their store."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import stat
 import tempfile
@@ -113,42 +111,3 @@ def check_version(engine: str, found: str, tested: str) -> None:
             found,
             tested,
         )
-
-
-def fingerprint_of_text(text: str) -> bytes:
-    """64 hex digits are a fingerprint as they stand, so that `kvferry stat`'s can be pasted."""
-    if len(text) == 64 and not text.strip("0123456789abcdef"):
-        return bytes.fromhex(text)
-    return hashlib.sha256(b"kvferry named weights 1\0" + text.encode()).digest()
-
-
-def checkpoint_path(model: str, revision: str | None, download_dir: str | None) -> Path:
-    """The folder or file that an engine has loaded `model` from. It downloads nothing."""
-    if Path(model).exists():
-        return Path(model)
-    from huggingface_hub import constants
-
-    cache = Path(download_dir or constants.HF_HUB_CACHE)
-    repository = cache / "--".join(["models", *model.split("/")])
-    branch = repository / "refs" / (revision or "main")
-    commit = branch.read_text().strip() if branch.is_file() else revision
-    if commit and (repository / "snapshots" / commit).is_dir():
-        return repository / "snapshots" / commit
-    raise InvalidError(
-        f"cannot find the files of {model!r} in {cache}: identify its weights with kvferry's "
-        'option "fingerprint"'
-    )
-
-
-def plain_json(value: Mapping[str, Any]) -> dict[str, Any]:
-    """Standard JSON values only: no tuples, dtypes or infinities."""
-    plain: dict[str, Any] = json.loads(json.dumps(value, default=str), parse_constant=str)
-    return plain
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    """A checkpoint's config.json as it is written, without the defaults that a loader adds."""
-    try:
-        return plain_json(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError) as error:
-        raise InvalidError(f"cannot read {folder / 'config.json'}: {error}") from None

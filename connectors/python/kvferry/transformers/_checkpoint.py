@@ -1,4 +1,4 @@
-"""Finds the files that a model was loaded from, and the config that describes its KV."""
+"""Finds the files that a model was loaded from."""
 
 from __future__ import annotations
 
@@ -20,8 +20,6 @@ _REMEDY = (
 )
 _COMPARED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SLICE_VALUES = 1 << 22  # compared at a time, so that no weight is copied whole
-# Loading or saving sets these. The namespace has the dtype that counts, that of the cache.
-_SET_BY_LOADING = ("_name_or_path", "transformers_version", "dtype", "architectures")
 
 
 def candidate_folders(model: Any, checkpoint: str | os.PathLike[str] | None) -> list[Path]:
@@ -100,30 +98,3 @@ def _same_values(weight: torch.Tensor, stored: Any) -> bool:
         if not live.equal(saved) and not live.allclose(saved, rtol=0, atol=0, equal_nan=True):
             return False
     return True
-
-
-def describe_config(config: Any, folder: Path | None) -> dict[str, Any]:
-    """The folder's config.json, with the values that `config` changes relative to loading it.
-
-    transformers fills in defaults, which other engines that read the same file would not see.
-    """
-    live = _plain(config.to_dict())
-    for key in _SET_BY_LOADING:
-        live.pop(key, None)
-    if folder is None or not (folder / "config.json").exists():
-        return live
-    described = _plain(json.loads((folder / "config.json").read_bytes()))
-    loaded = _plain(type(config).from_pretrained(folder).to_dict())
-    for key in (live.keys() | loaded.keys()) - set(_SET_BY_LOADING):
-        if live.get(key) != loaded.get(key):
-            described[key] = live.get(key)
-            if key == "rope_parameters":  # it has absorbed the keys of transformers 4
-                described.pop("rope_theta", None)
-                described.pop("rope_scaling", None)
-    return described
-
-
-def _plain(config: dict[str, Any]) -> dict[str, Any]:
-    """Standard JSON values only: no tuples, dtypes or infinities."""
-    plain: dict[str, Any] = json.loads(json.dumps(config, default=str), parse_constant=str)
-    return plain

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kvferry._checkpoints import describe_config
 from kvferry._client import Client, Match
 from kvferry._errors import Error, InvalidError, Status
 from kvferry._identity import Namespace, Prompt
@@ -60,7 +61,7 @@ class PromptCache:
         self.namespace = Namespace(
             name=str(base.name_or_path or type(base).__name__),
             fingerprint=fingerprint,
-            config=_checkpoint.describe_config(base.config, folder) | _model.hidden_settings(base),
+            config=describe_config(base.config, folder) | _model.hidden_settings(base),
             dtype=self._shapes[0].dtype,
             layers=[shape.spec() for shape in self._shapes],
             chunk_tokens=chunk_tokens,

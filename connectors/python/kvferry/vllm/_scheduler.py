@@ -1,0 +1,312 @@
+"""The scheduler's half: looks requests up, and turns loads and stores into jobs for the workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.utils import get_max_offload_tokens
+
+from kvferry._checkpoints import fingerprint_of_text
+from kvferry._client import Match
+from kvferry._engines import Options
+from kvferry._errors import Error, Status
+from kvferry._log import logger
+from kvferry.vllm._blocks import GroupBlocks, Groups, Pins
+from kvferry.vllm._events import Advertiser
+from kvferry.vllm._messages import Identity, Job, Outcome, Report, Step, Table, WeightChange
+from kvferry.vllm._planner import Planner
+from kvferry.vllm._sequence import NO_MATCH, Sequence, traits_of
+from kvferry.vllm._stats import Stats
+
+
+@dataclass(slots=True)
+class _Pending:
+    job: Job
+    sequence: Sequence
+    pins: list[int]
+    awaited_ranks: int
+    status: Status = Status.OK
+    seconds: float = 0.0
+
+
+class Scheduler:
+    def __init__(
+        self,
+        config: Any,
+        options: Options,
+        identity: Identity,
+        manager: Any,
+        groups: Groups,
+        *,
+        rank_count: int,
+        block_tokens: int,
+    ) -> None:
+        self._config = config
+        self._options = options
+        self._rank_count = rank_count
+        self._block_tokens = block_tokens
+        self._groups = groups
+        self._identity = identity
+        self._namespace = identity.namespace()
+        self._loads = bool(config.kv_transfer_config.is_kv_consumer)
+        self._stores = bool(config.kv_transfer_config.is_kv_producer)
+        self._client = options.connect(lookup_only=True, watch=manager.enable_kv_cache_events)
+        self._advertiser = None
+        if manager.enable_kv_cache_events:
+            self._advertiser = Advertiser(self._client, manager, self._namespace, self._held)
+        self._pins = Pins(manager.block_pool)
+        self._planner = Planner(
+            manager,
+            groups,
+            self._pins,
+            self._start_store,
+            chunk_tokens=self._namespace.chunk_tokens,
+            block_tokens=block_tokens,
+        )
+        self._sequences: dict[str, Sequence | None] = {}
+        self._pending: dict[int, _Pending] = {}
+        self._job_ids = itertools.count()
+        self._first_current_job = 0  # those before it were for other weights
+        self._next = Step(number=1, identity=identity)
+        self._last_change = WeightChange(0, None)
+        self._first_step_since_reset: int | None = None  # of vLLM's prefix cache
+        self._prefix_cache_is_stale = False  # it may hold the KV of earlier weights
+        self._store_is_silent = False
+        self._stats = Stats()
+        logger.info(
+            "caching in namespace %s at %s", self._namespace.id.hex()[:12], options.socket_path()
+        )
+
+    # ---- Lookups and loads ----
+
+    def lookup(self, request: Any, local_tokens: int) -> int:
+        """How many tokens beyond vLLM's own can be loaded. It holds nothing."""
+        sequence = self._sequence_of(request)
+        if sequence is None:
+            return 0
+        # To be asked again before it has run means that its load failed.
+        sequence.match = NO_MATCH if sequence.has_loaded else self._find(sequence, spare_tokens=1)
+        if not self._loads or request.skip_reading_external_kv:
+            return 0
+        return max(sequence.match.tokens - local_tokens, 0)
+
+    def may_load(self, request: Any) -> bool:
+        return self._loads and self.lookup(request, 0) > 0
+
+    def disk_tokens(self, request: Any) -> int:
+        sequence = self._sequences.get(request.request_id)
+        return sequence.match.tokens - sequence.match.ram_tokens if sequence else 0
+
+    def admit(self, request: Any, blocks: GroupBlocks, token_count: int) -> None:
+        if self._first_step_since_reset is None:
+            self._first_step_since_reset = self._next.number
+        sequence = self._sequences.get(request.request_id)
+        if sequence is None or token_count == 0:
+            return
+        sequence.has_loaded = True
+        match = sequence.match
+        first_token = match.tokens - token_count
+        states = self._groups.states_at(blocks, match.tokens)
+        tables, _ = self._groups.cut(blocks, first_token, match.tokens, states)
+        job = self._make_job(sequence, first_token, match.tokens, tables, [], match.stored_tokens)
+        job.request_id = request.request_id
+        self._next.loads.append(job)
+
+    def _sequence_of(self, request: Any) -> Sequence | None:
+        if request.request_id not in self._sequences:
+            sequence = None
+            try:
+                if traits := traits_of(request, self._config, self._namespace.chunk_tokens):
+                    prompt = traits.prompt(self._namespace, self._options.tenant)
+                    sequence = Sequence(request, traits, prompt)
+            except Error as error:
+                logger.warning("not caching request %r: %s", request.request_id, error)
+            self._sequences[request.request_id] = sequence
+        return self._sequences[request.request_id]
+
+    def _find(self, sequence: Sequence, spare_tokens: int) -> Match:
+        match = self._client.lookup(
+            sequence.full_prompt(), spare_tokens=spare_tokens, token_multiple=self._block_tokens
+        )
+        self._store_is_silent = match.status is Status.TIMEOUT
+        return match
+
+    def _held(self, sequence: Sequence) -> Match:
+        return self._find(sequence, spare_tokens=0)
+
+    # ---- Steps ----
+
+    def take_step(self, output: Any) -> Step:
+        for request_id in output.preempted_req_ids or ():
+            self._planner.drop(request_id)
+        for admitted in output.scheduled_new_reqs:
+            self._begin_run(admitted.req_id, admitted.num_computed_tokens)
+        for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
+            self._planner.take_states(request_id, offers)
+        self._planner.note_schedule(output.num_scheduled_tokens)
+        step, self._next = self._next, Step(self._next.number + 1)
+        return step
+
+    def _begin_run(self, request_id: str, given_tokens: int) -> None:
+        sequence = self._sequences.get(request_id)
+        if sequence is None:
+            return
+        sequence.has_loaded = False
+        if self._advertiser and sequence.match:
+            self._advertiser.note(sequence)
+        if self._stores and not (given_tokens and self._prefix_cache_is_stale):
+            limit = get_max_offload_tokens(sequence.request.kv_transfer_params)
+            self._planner.begin(sequence, self._next.number, given_tokens, limit)
+
+    def take_output(self, report: Report | None) -> None:
+        if report is not None:
+            for outcome in report.outcomes:
+                self._take_outcome(outcome)
+            for change in report.weight_changes:
+                if change.step >= self._last_change.step and change != self._last_change:
+                    self._change_weights(change)
+        self._planner.note_output()
+
+    def finish(self, request: Any) -> None:
+        self._planner.finish(request.request_id)
+        sequence = self._sequences.pop(request.request_id, None)
+        if sequence is not None and sequence.sent_tokens:
+            self._next.ended_sequences.append(sequence.id)
+
+    def _start_store(
+        self,
+        sequence: Sequence,
+        first_token: int,
+        end_token: int,
+        tables: list[Table],
+        pins: list[int],
+    ) -> None:
+        # A store that is frozen would keep the blocks from vLLM until the deadline.
+        if self._store_is_silent and self._held(sequence).status is Status.TIMEOUT:
+            self._planner.note_failure(sequence.request.request_id, first_token)
+            self._stats.add("store", Status.TIMEOUT, end_token - first_token, 0.0)
+            for pin in pins:
+                self._pins.release(pin)
+            return
+        self._next.stores.append(self._make_job(sequence, first_token, end_token, tables, pins))
+
+    def _make_job(
+        self,
+        sequence: Sequence,
+        first_token: int,
+        end_token: int,
+        tables: list[Table],
+        pins: list[int],
+        stored_tokens: int = 0,
+    ) -> Job:
+        tokens = sequence.take_unsent_tokens(max(end_token, stored_tokens))
+        job = Job(
+            next(self._job_ids),
+            sequence.id,
+            sequence.traits,
+            tokens,
+            first_token,
+            end_token,
+            tables,
+            stored_tokens,
+        )
+        self._pending[job.id] = _Pending(job, sequence, pins, self._rank_count)
+        return job
+
+    def _take_outcome(self, outcome: Outcome) -> None:
+        pending = self._pending[outcome.job]
+        pending.awaited_ranks -= 1
+        pending.seconds = max(pending.seconds, outcome.seconds)
+        if outcome.status is not Status.OK:
+            pending.status = outcome.status
+        if pending.awaited_ranks > 0:
+            return
+        job, sequence = pending.job, pending.sequence
+        self._retire(job)
+        self._store_is_silent |= pending.status is Status.TIMEOUT
+        direction = "load" if job.request_id else "store"
+        self._stats.add(direction, pending.status, job.end_token - job.first_token, pending.seconds)
+        if pending.status is Status.OK:
+            if self._advertiser and not job.request_id and job.id >= self._first_current_job:
+                self._advertiser.note(sequence)
+        elif job.request_id:
+            sequence.match = NO_MATCH
+        else:
+            self._planner.note_failure(sequence.request.request_id, job.first_token)
+
+    def _retire(self, job: Job) -> None:
+        for pin in self._pending.pop(job.id).pins:
+            self._pins.release(pin)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def will_free_blocks(self) -> bool:
+        return bool(self._pending) and self._pins.keep_any_from_the_pool()
+
+    def take_stats(self) -> Stats | None:
+        if self._stats.is_empty():
+            return None
+        stats, self._stats = self._stats, Stats()
+        return stats
+
+    def take_events(self) -> list[Any]:
+        return self._advertiser.take_events() if self._advertiser else []
+
+    def close(self) -> None:
+        self._client.close()
+
+    # ---- Resets and new weights ----
+
+    def reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+        """Runs vLLM's own reset, which our stores in flight would otherwise make fail."""
+        if not self._pins.lifted_for(reset):
+            return False
+        for request_id in list(self._planner.runs):  # they have all been preempted
+            self._planner.drop(request_id)
+        self._first_step_since_reset = None
+        self._prefix_cache_is_stale = False
+        if self._advertiser:  # routers now forget all of this engine's blocks
+            self._advertiser.retract_all()
+        return True
+
+    def forget_all(self) -> None:
+        """vLLM asks for this when the weights may be about to change, perhaps unseen by us."""
+        self._change_weights(WeightChange(self._next.number, None))
+
+    def _change_weights(self, change: WeightChange) -> None:
+        self._last_change = change
+        weights = os.urandom(32) if change.name is None else fingerprint_of_text(change.name)
+        self._identity = dataclasses.replace(
+            self._identity,
+            arguments=self._identity.arguments | {"fingerprint": weights},
+            since_step=change.step,
+        )
+        self._namespace = self._identity.namespace()
+        logger.info(
+            "the weights may have changed: caching in namespace %s, %s",
+            self._namespace.id.hex()[:12],
+            "which no other engine shares" if change.name is None else f"named {change.name!r}",
+        )
+        for job in self._next.stores:
+            self._retire(job)
+        self._next = Step(self._next.number, self._identity)
+        first_step = self._first_step_since_reset
+        self._prefix_cache_is_stale = first_step is not None and first_step < change.step
+        for sequence in filter(None, self._sequences.values()):
+            sequence.start_over(sequence.traits.prompt(self._namespace, self._options.tenant))
+        for request_id, run in list(self._planner.runs.items()):
+            if run.first_step < change.step or (run.given_tokens and self._prefix_cache_is_stale):
+                self._planner.drop(request_id)
+            else:
+                self._planner.take_as_stored(run, 0)
+        self._first_current_job = next(self._job_ids)
+        if self._advertiser:
+            self._advertiser.retract_all()
