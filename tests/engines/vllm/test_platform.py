@@ -46,6 +46,19 @@ def test_tokens_equal_transformers_with_chunked_prefill_and_prefix_hits(tmp_path
     assert cached > 0
 
 
+def test_prompt_logprobs_equal_transformers(tmp_path):
+    path = checkpoints.save(tmp_path)
+    ids = PROMPTS[1]
+    logprobs = checkpoints.load(path)(torch.tensor([ids])).logits[0].log_softmax(-1)
+    sampling = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    with start(path, max_num_batched_tokens=64) as llm:
+        [result] = llm.generate([ids], sampling, use_tqdm=False)
+    for position, token in enumerate(ids[1:]):
+        expected = logprobs[position, token].item()
+        ours = result.prompt_logprobs[position + 1][token].logprob
+        assert ours == pytest.approx(expected, abs=1e-4)
+
+
 def test_an_adapter_gives_the_tokens_of_peft(tmp_path):
     base = checkpoints.save(tmp_path / "base")
     adapter = checkpoints.save_adapter(tmp_path / "adapter", base)

@@ -17,6 +17,8 @@ The attention backends are TORCH_PAGED and TORCH_PAGED_MLA. They take any block 
 VLLM_KV_CACHE_LAYOUT, in float32 or bfloat16, and read no slot that a request does not attend to.
 
     async scheduling    async_scheduling=True
+    several workers     tensor_parallel_size=2 (also above the KV heads), pipeline_parallel_size=2
+    several engines     data_parallel_size=2, in AsyncLLM with VLLM_ENABLE_V1_MULTIPROCESSING=1
     sliding windows     checkpoints "sliding" (every layer) and "hybrid" (every other layer)
     MLA                 checkpoint "mla"
     Mamba2 hybrid       checkpoint "mamba"; vLLM raises the block size until a state fits a page
@@ -24,6 +26,9 @@ VLLM_KV_CACHE_LAYOUT, in float32 or bfloat16, and read no slot that a request do
     fp8 cache           kv_cache_dtype="fp8", not with MLA
     prompt embeddings   enable_prompt_embeds=True, not with Mamba or images
     images              skip_tokenizer_init=False, with checkpoints.save_image_model
+
+Speculative decoding, context parallelism, logit bias and min_tokens do not run. Compare
+tokens in float32: the tiny checkpoints turn bfloat16's rounding into other tokens.
 """
 
 import os
@@ -45,8 +50,10 @@ ENGINE_ARGS = {
 
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "-1",
-    "TORCH_COMPILE_DISABLE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Set to anything, it lets data-parallel ranks share a NUMA node.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
