@@ -77,6 +77,7 @@ class Job:
     tables: list[Table]
     stored_tokens: int = 0  # loads only
     request_id: str = ""  # loads only
+    earlier_tokens: int = 0  # that the sequence's earlier jobs brought
 
 
 @dataclass(slots=True)

@@ -175,8 +175,10 @@ class Scheduler:
     def finish(self, request: Any) -> None:
         self._planner.finish(request.request_id)
         sequence = self._sequences.pop(request.request_id, None)
-        if sequence is not None and sequence.sent_tokens:
+        if sequence is not None:
             self._next.ended_sequences.append(sequence.id)
+            if not self._advertiser:  # which looks it up again when its last store has ended
+                sequence.prompt.close()
 
     def _start_store(
         self,
@@ -204,6 +206,7 @@ class Scheduler:
         pins: list[int],
         stored_tokens: int = 0,
     ) -> Job:
+        earlier_tokens = sequence.sent_tokens
         tokens = sequence.take_unsent_tokens(max(end_token, stored_tokens))
         job = Job(
             next(self._job_ids),
@@ -214,6 +217,7 @@ class Scheduler:
             end_token,
             tables,
             stored_tokens,
+            earlier_tokens=earlier_tokens,
         )
         self._pending[job.id] = _Pending(job, sequence, pins, self._rank_count)
         return job

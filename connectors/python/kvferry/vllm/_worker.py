@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from kvferry._engines import Options
-from kvferry._errors import Error, Status
+from kvferry._errors import Error, InvalidError, Status
 from kvferry._identity import MAX_CHUNK_TOKENS, Attention, Namespace, Prompt
 from kvferry._log import logger
 from kvferry._pages import Op, Pages
@@ -24,7 +24,7 @@ class EndedLoads:
 
 
 class Worker:
-    """Nothing here waits for a transfer, but `drain` and `close`."""
+    """Only `drain` and `close` wait for a transfer."""
 
     def __init__(
         self, options: Options, layout: RankLayout, stage: int, weights: WeightLog
@@ -59,6 +59,10 @@ class Worker:
                 opaque_layout="state" if has_state else None,
             ) as trial:
                 Pages(self._client, trial, self._layout.pages).close()
+
+    def wait_ready(self) -> None:
+        """Until the store's RAM is pinned. An engine need not wait: transfers work before."""
+        self._client.wait_ready()
 
     def begin_step(self, step: Step) -> None:
         """Call before the step's forward pass is queued: transfers wait for what is queued now."""
@@ -110,6 +114,8 @@ class Worker:
         if prompt is None:
             prompt = job.traits.prompt(self._namespace, self._options.tenant)
             self._prompts[job.sequence] = prompt
+        if len(prompt) != job.earlier_tokens:
+            raise InvalidError("an earlier job of its request failed to bring its tokens")
         prompt.append(job.new_tokens)
         return prompt
 

@@ -1,0 +1,174 @@
+"""Engines in processes of their own: a real model behind `vllm serve`, and several ranks."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from checkpoints import make_prompt
+from engines import reference, transfer_config
+from prometheus_client.parser import text_string_to_metric_families
+
+import kvferry
+from kvferry.transformers import PromptCache
+from support import DEADLINE_S, eventually
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LICENCE = (Path(__file__).parents[3] / "LICENSE").read_text()
+PROMPT = make_prompt(150)
+HIT = 144
+
+
+class Server:
+    def __init__(self, port):
+        self._url = f"http://127.0.0.1:{port}"
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def fetch(self, path, body=None, **headers):
+        data = body and json.dumps(body).encode()
+        headers["Content-Type"] = "application/json"
+        request = urllib.request.Request(self._url + path, data, headers)
+        with self._opener.open(request, timeout=5 * DEADLINE_S) as reply:
+            return reply.read().decode()
+
+    def answer(self, ids, new_tokens=12, **headers):
+        """The new tokens, and how many of the prompt's were cached."""
+        body = {"prompt": ids, "max_tokens": new_tokens, "temperature": 0, "return_token_ids": True}
+        reply = json.loads(self.fetch("/v1/completions", body, **headers))
+        cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        return reply["choices"][0]["token_ids"], cached
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.fetch("/metrics"))
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+
+@contextlib.contextmanager
+def serve(model, connector, *flags):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, *flags]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--enforce-eager"]
+    command += ["--max-model-len", "1024", "--kv-cache-memory-bytes", str(256 << 20)]
+    command += ["--enable-prompt-tokens-details", "--worker-extension-cls", "worker_probes.Probes"]
+    command += ["--kv-transfer-config", json.dumps(connector)]
+    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    server = Server(port)
+    with subprocess.Popen(command, env=environment, start_new_session=True) as process:
+        try:
+            deadline = time.monotonic() + 10 * DEADLINE_S
+            while True:
+                assert process.poll() is None, "vllm serve exited"
+                assert time.monotonic() < deadline, "vllm serve never became ready"
+                with contextlib.suppress(OSError):
+                    server.fetch("/health")
+                    break
+                time.sleep(0.2)
+            yield server
+            process.terminate()
+            process.wait(DEADLINE_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_smollm2_is_shared_by_two_servers_and_transformers_through_an_embedded_disk(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    from_vllm, from_transformers = (
+        tokenizer(LICENCE[first:]).input_ids[:600] for first in (0, 4000)
+    )
+    store = {"ram": "256MiB", "disk": str(folder / "disk"), "disk_size": "256MiB"}
+    options = {"embed": True, "chunk_tokens": None, **store}
+    connector = transfer_config(folder / "store.sock", options)
+
+    with serve(MODEL, connector, "--block-size", "16") as server:
+        tokens, cached = server.answer(from_vllm)
+        assert cached == 0
+        eventually(lambda: server.metric("vllm:kvferry_tokens_total", direction="store") >= 592)
+
+    with kvferry.Client(folder / "store.sock", embed=True, **store) as client:
+        prompts = PromptCache(model, client)
+        answers = [
+            prompts.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, 600:]
+            for ids in (from_vllm, from_transformers)
+        ]
+        assert prompts.restored_tokens == 592
+    assert answers[0].tolist() == tokens
+
+    with serve(MODEL, connector, "--block-size", "64") as server:
+        assert server.answer(from_vllm) == (tokens, 576)
+        assert server.answer(from_transformers) == (answers[1].tolist(), 576)
+        transfers = "vllm:kvferry_transfers_total"
+        eventually(lambda: server.metric(transfers, direction="load", result="ok") == 2)
+        assert server.metric("vllm:kvferry_transfer_seconds_count", direction="load") == 2
+        assert server.metric("vllm:external_prefix_cache_hits_total") == 2 * 576
+
+
+def test_data_parallel_ranks_share_one_embedded_store(checkpoint, folder):
+    connector = transfer_config(folder / "store.sock", {"embed": True, "ram": "32MiB"})
+    flags = ["--data-parallel-size", "2", "--block-size", "16", "--tokenizer", MODEL]
+    with serve(checkpoint(), connector, *flags) as server:
+        expected = reference(checkpoint(), PROMPT)
+        assert server.answer(PROMPT, **{"X-data-parallel-rank": "0"}) == (expected, 0)
+        eventually(lambda: server.metric("vllm:kvferry_tokens_total", direction="store") >= HIT)
+        assert server.answer(PROMPT, **{"X-data-parallel-rank": "1"}) == (expected, HIT)
+        prompts = [make_prompt(100, seed) for seed in range(8)] * 2
+        with ThreadPoolExecutor(4) as threads:
+            answers = [tokens for tokens, _ in threads.map(server.answer, prompts)]
+        assert answers == [reference(checkpoint(), prompt) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [
+        ("hybrid", "pipeline_parallel_size"),
+        ("one-kv-head", "tensor_parallel_size"),
+        ("mla", "tensor_parallel_size"),
+    ],
+)
+def test_two_ranks_and_one_read_each_others_kv_and_no_shard_is_written_twice(
+    start, store, checkpoint, kind, ranks
+):
+    path = checkpoint(kind)
+    others = [make_prompt(150, seed) for seed in (2, 3)]
+    start(path, store).answer(PROMPT)
+    prompt_bytes = store.stat()["written_bytes"]["ram"]
+    engine = start(path, store, distributed_executor_backend="mp", **{ranks: 2})
+    assert engine.answer(PROMPT) == (reference(path, PROMPT), HIT)
+    engine.answer_all(others)
+    assert store.stat()["written_bytes"]["ram"] < 4 * prompt_bytes
+    engine = start(path, store)
+    assert engine.answer_all(others) == [(reference(path, each), HIT) for each in others]
+
+
+def test_a_load_that_fails_or_stalls_on_one_rank_is_computed_on_all(start, start_store, checkpoint):
+    path = checkpoint()
+    store, astray = start_store(), start_store("astray")
+    other = make_prompt(150, seed=2)
+    start(path, store).answer(PROMPT)
+    ranks = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
+    engine = start(path, store, {"timeout_ms": 3000}, async_scheduling=True, **ranks)
+    assert engine.answer(PROMPT) == (reference(path, PROMPT), HIT)
+    engine.answer(other)
+
+    engine.llm.collective_rpc("move_to_store", args=(1, str(astray.socket)))
+    assert engine.answer(PROMPT).tokens == reference(path, PROMPT)
+    with astray.frozen():
+        assert engine.answer(other).tokens == reference(path, other)
+    assert engine.results_of("load") == ["ok", "miss", "timeout"]
+    assert start(path, store).answer(other) == (reference(path, other), HIT)
