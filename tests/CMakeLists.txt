@@ -6,8 +6,8 @@ add_executable(faulty_kvferry ${tool_sources} support/faults.c)
 target_link_libraries(faulty_kvferry PRIVATE kvferry_insides)
 target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--wrap=fdatasync)
 
-add_library(test_support STATIC support/harness.c support/oracle.c support/raw_client.c
-                                ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
+add_library(test_support STATIC support/drive_fixture.c support/harness.c support/oracle.c
+                                support/raw_client.c ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
 target_link_libraries(test_support PUBLIC kvferry_insides PkgConfig::CMOCKA)
 
 # These run a second time with their pages on a GPU, or report a skip.

@@ -6,37 +6,7 @@
 
 #include "kvstore/disk/check.h"
 #include "kvstore/disk/records.h"
-#include "tests/support/oracle.h"
-
-enum {
-    CHUNKS = 10,
-    LENGTH = CHUNKS * SMALL_CHUNK_TOKENS
-};
-
-static struct model *model;
-static struct rank *rank;
-static struct text *text;
-
-static struct text *text_about(uint32_t topic)
-{
-    return make_text(model, (struct text){.length = LENGTH, .topic = topic});
-}
-
-static int start(void **state)
-{
-    set_up_world(state);
-    world.client = open_client(0);
-    model = make_small_model();
-    rank = make_rank(model, (struct layout){.max_tokens = LENGTH});
-    text = text_about(0);
-    return 0;
-}
-
-static void restart(void)
-{
-    stop_store();
-    start_store_with_disk("1M", "16M");
-}
+#include "tests/support/drive_fixture.h"
 
 static void store_and_stop(void)
 {
@@ -45,15 +15,10 @@ static void store_and_stop(void)
     stop_store();
 }
 
-static struct path file_path(const char *name)
-{
-    return path_format("%s/%s", world.disks[0].text, name);
-}
-
 static struct stat status_of_file(const char *name)
 {
     struct stat file;
-    assert_int_equal(stat(file_path(name).text, &file), 0);
+    assert_int_equal(stat(drive_file(name).text, &file), 0);
     return file;
 }
 
@@ -91,7 +56,7 @@ static void an_index_that_is_no_index_starts_the_drive_empty(void **state)
     start_store_with_disk("1M", "16M");
     store_text(rank, text);
     stop_store();
-    assert_ok(write_text_file(path_format("%s/index", world.disks[0].text).text, "not LMDB"));
+    assert_ok(write_text_file(drive_file("index").text, "not LMDB"));
     start_store_with_disk("1M", "16M");
     assert_int_equal(count_in_log("The drive starts empty"), 1);
     assert_int_equal(held_tokens(text), 0);
@@ -111,9 +76,9 @@ static void a_smaller_budget_takes_room_back_from_the_index(void **state)
 static void an_index_cut_short_is_named_and_starts_the_drive_empty(void **state)
 {
     store_and_stop();
-    assert_int_equal(truncate(file_path("index").text, status_of_file("index").st_size / 2), 0);
+    assert_int_equal(truncate(drive_file("index").text, status_of_file("index").st_size / 2), 0);
     struct check_report report;
-    struct path remedy = path_format("cut short. Remove %s", file_path("index").text);
+    struct path remedy = path_format("cut short. Remove %s", drive_file("index").text);
     assert_error(check_drive(false, &report), KVF_CORRUPT, remedy.text);
     assert_error(check_drive(true, &report), KVF_CORRUPT, remedy.text);
     start_store_with_disk("1M", "16M");
@@ -155,7 +120,7 @@ static void a_deleted_data_file_takes_its_chunks_and_leaves_the_purges(void **st
     assert_ok(kvf_client_purge(world.client, &KVF_INIT(kvf_purge_params, .all = true), NULL));
     store_text(rank, text);
     stop_store();
-    assert_int_equal(unlink(file_path("data").text), 0);
+    assert_int_equal(unlink(drive_file("data").text), 0);
     start_store_with_disk("1M", "16M");
     assert_int_equal(held_tokens(text), 0);
     stop_store();
@@ -170,7 +135,7 @@ static void damage_the_namespace_record(void)
 {
     static char index[1 << 20];
     static const char word[] = "\"bfloat16\"";
-    int fd = open(file_path("index").text, O_RDWR);
+    int fd = open(drive_file("index").text, O_RDWR);
     ssize_t size = read(fd, index, sizeof index);
     assert_in_range(size, 1, sizeof index - 1);
     for (char *found; (found = memmem(index, (size_t)size, word, strlen(word)));) {
@@ -197,13 +162,13 @@ int main(int count, char **arguments)
 {
     begin_tests(count, arguments);
     const struct CMUnitTest tests[] = {
-        TEST_AFTER(start, the_budget_may_change_between_runs),
-        TEST_AFTER(start, an_index_that_is_no_index_starts_the_drive_empty),
-        TEST_AFTER(start, a_smaller_budget_takes_room_back_from_the_index),
-        TEST_AFTER(start, an_index_cut_short_is_named_and_starts_the_drive_empty),
-        TEST_AFTER(start, a_sound_index_is_never_taken_for_cut_short),
-        TEST_AFTER(start, a_deleted_data_file_takes_its_chunks_and_leaves_the_purges),
-        TEST_AFTER(start, check_counts_the_runs_of_a_damaged_namespace),
+        DRIVE_TEST(the_budget_may_change_between_runs),
+        DRIVE_TEST(an_index_that_is_no_index_starts_the_drive_empty),
+        DRIVE_TEST(a_smaller_budget_takes_room_back_from_the_index),
+        DRIVE_TEST(an_index_cut_short_is_named_and_starts_the_drive_empty),
+        DRIVE_TEST(a_sound_index_is_never_taken_for_cut_short),
+        DRIVE_TEST(a_deleted_data_file_takes_its_chunks_and_leaves_the_purges),
+        DRIVE_TEST(check_counts_the_runs_of_a_damaged_namespace),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
