@@ -176,19 +176,24 @@ static kvf_status reserve_run(struct store *store, struct ticket *ticket, struct
     return status;
 }
 
+kvf_status reserve_check(const struct store *store, const struct ticket *ticket)
+{
+    const struct reserve_request *request = ticket->body.data;
+    const struct reserve_run *items = (const struct reserve_run *)(request + 1);
+    TRY(check_not_purged(store, request));
+    TRY(check_fits(&store->pool, request, items));
+    TRY(request->after_id != 0 ? check_parent(store, ticket, &items->parent) : KVF_OK);
+    for (uint32_t i = 0; i < request->common.run_count && ticket->patience_ns != 0; i++) {
+        TRY(check_other_writers(&store->index, &items[i].run));
+    }
+    return KVF_OK;
+}
+
 kvf_status reserve_admit(struct store *store, struct ticket *ticket)
 {
     const struct reserve_request *request = ticket->body.data;
     const struct reserve_run *items = (const struct reserve_run *)(request + 1);
     const char *description = (const char *)(items + request->common.run_count);
-    TRY(check_not_purged(store, request));
-    TRY(check_fits(&store->pool, request, items));
-    ticket->awaits_other = true;
-    TRY(request->after_id != 0 ? check_parent(store, ticket, &items->parent) : KVF_OK);
-    for (uint32_t i = 0; i < request->common.run_count && ticket->patience_ns != 0; i++) {
-        TRY(check_other_writers(&store->index, &items[i].run));
-    }
-    ticket->awaits_other = false;
     struct space *space = catalog_add(&store->catalog, &request->shape, description);
     if (!space) {
         return FAIL_NO_MEMORY();

@@ -150,7 +150,14 @@ static bool room_may_come(const struct store *store, const struct ticket *ticket
 static bool try_to_admit(struct store *store, struct ticket *ticket)
 {
     bool reserving = ticket->type == MESSAGE_RESERVE;
-    kvf_status status = reserving ? reserve_admit(store, ticket) : fetch_admit(store, ticket);
+    kvf_status status = reserving ? reserve_check(store, ticket) : KVF_OK;
+    if (status == KVF_PENDING) {
+        ticket->obstacle = OBSTACLE_TICKET;
+        return false;
+    }
+    if (status == KVF_OK) {
+        status = reserving ? reserve_admit(store, ticket) : fetch_admit(store, ticket);
+    }
     if (status == KVF_OK && reserving) {
         grant(store, ticket);
     } else if (status == KVF_OK) {
@@ -158,9 +165,10 @@ static bool try_to_admit(struct store *store, struct ticket *ticket)
         look_at_reads(store, ticket);
     } else if (status != KVF_PENDING) {
         refuse(store, ticket, status);
-    } else if (ticket->awaits_other || room_may_come(store, ticket)) {
+    } else if (room_may_come(store, ticket)) {
         let_go(store, ticket);
-        return !ticket->awaits_other;
+        ticket->obstacle = OBSTACLE_ROOM;
+        return true;
     } else {
         refuse(store, ticket, FAIL(KVF_BUSY, "nothing can be evicted from the RAM tier"));
     }
@@ -251,7 +259,7 @@ static void admit_waiting(struct store *store, enum message_type type)
          ticket; ticket = next) {
         next = TAILQ_NEXT(ticket, state_link);
         if (ticket->type == type &&
-            (!is_full || ticket->awaits_other || !room_may_come(store, ticket))) {
+            (!is_full || ticket->obstacle == OBSTACLE_TICKET || !room_may_come(store, ticket))) {
             is_full |= try_to_admit(store, ticket);
         }
     }

@@ -1,6 +1,6 @@
 // A ticket is a client's claim on pool memory: to write it (a reserve) or to read it (a fetch).
 //
-//   WAITING   for room. It holds nothing, so tickets cannot deadlock.
+//   WAITING   for room, or for another ticket. It holds nothing, so tickets cannot deadlock.
 //   READING   a fetch whose shards are on their way from disk.
 //   GRANTED   the client has the offsets.
 //   OVERDUE   past its deadline, or its client is gone. Nothing of it will be published, but its
@@ -23,6 +23,12 @@ enum ticket_state {
     TICKET_STATES
 };
 
+// What kept a WAITING ticket out when it was last tried.
+enum obstacle {
+    OBSTACLE_ROOM,
+    OBSTACLE_TICKET, // which has its parent, or is filling one of its shards
+};
+
 // A shard that a ticket fills or reads.
 struct claim {
     struct chunk *chunk;
@@ -37,10 +43,10 @@ struct ticket {
     uint64_t id;
     enum message_type type;
     enum ticket_state state;
+    enum obstacle obstacle;
     uint64_t started_ns;
     uint64_t deadline_ns;
     uint64_t patience_ns; // until then a reserve waits for other clients; 0 once it has passed
-    bool awaits_other;    // it waits for another ticket, and not for room
     uint64_t claimed_pages;
     struct buffer body;   // a copy of the request, which begins with a fetch_request
     struct buffer chunks; // of struct chunk *, pinned: one for each run
@@ -80,6 +86,9 @@ bool ticket_claim(struct ticket *ticket, struct claim claim);
 
 // Ends a ticket, and kills what it did not publish.
 void ticket_end(struct store *store, struct ticket *ticket);
+
+// Whether a reserve may be admitted. KVF_PENDING says that another ticket must go first.
+kvf_status reserve_check(const struct store *store, const struct ticket *ticket);
 
 // These take all the room that the ticket needs, and fill its reply. After any other status than
 // KVF_OK the caller undoes the claims and pins; KVF_PENDING says that room was lacking.
