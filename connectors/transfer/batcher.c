@@ -1,6 +1,7 @@
 #include "connectors/transfer/batcher.h"
 
 #include "base/status.h"
+#include "connectors/transfer/mover.h"
 
 static const struct piece *piece_at(const struct step *step, struct cell_place place)
 {
@@ -118,11 +119,13 @@ static void add_cell(struct batcher *batcher, const struct step *step, struct ce
         .seed = cell_seed(&piece->identity, layer),
         .checksum = stored.checksum,
         .first_slot = find_slots(batcher, plan, piece->run, pages->layer_tables[own_layer]),
-        .span = add_to_spans(batcher, piece, layer, &stored, mapping->slab_bytes),
         .layer = (uint16_t)own_layer,
         .head = (uint16_t)(piece->identity.head - pages->heads[piece->run.group].first_head),
         .token_count = (uint16_t)plan_cell_entries(plan, piece->run),
     };
+    if (step->op->mover->cuda) {
+        cell.span = add_to_spans(batcher, piece, layer, &stored, mapping->slab_bytes);
+    }
     BUFFER_PUSH(&batcher->cells, cell);
     BUFFER_PUSH(&batcher->places, place);
     buffer_extend(&batcher->checksums, sizeof(uint64_t));
@@ -164,7 +167,6 @@ kvf_status batcher_build(struct batcher *batcher, const struct step *step, struc
         .spans = batcher->spans.data,
         .span_count = (uint32_t)BUFFER_COUNT(batcher->spans, struct kv_span),
         .checksums = batcher->checksums.data,
-
         .pinned = true,
         .awaited = step == op_step(op, op_step_count(op) - 1) &&
                    end.piece == BUFFER_COUNT(step->pieces, struct piece),

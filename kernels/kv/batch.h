@@ -29,7 +29,7 @@ struct kv_cell {
     uint64_t seed;
     uint64_t checksum;   // an unpack that computes another one zeroes what it wrote
     uint32_t first_slot; // where this cell's tokens begin in the batch's slots
-    uint32_t span;       // which of the batch's spans holds it
+    uint32_t span;       // CUDA: which of the batch's spans holds it
     uint16_t layer;      // index in the batch's layers
     uint16_t head;       // counted from the first that the pages hold
     uint16_t token_count;
@@ -50,7 +50,7 @@ struct kv_batch {
     uint32_t cell_count;
     const int32_t *slots; // for each token, block * block_tokens + its place in the block
     uint32_t slot_count;
-    const struct kv_span *spans;
+    const struct kv_span *spans; // CUDA only
     uint32_t span_count;
     uint64_t *checksums; // out: what each cell's bytes came to
     bool pinned;         // CUDA: every span is pinned
