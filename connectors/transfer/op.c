@@ -39,7 +39,8 @@ static kvf_status start(kvf_op *op, const kvf_transfer_params *params)
     if (op->plan.runs.size > 0 && result == KVF_OK && (result = link_status(client)) == KVF_OK) {
         status = steps_cut(op, client->mapping.size_bytes);
     }
-    if (status == KVF_OK && op_step_count(op) > 0) {
+    bool has_steps = status == KVF_OK && op_step_count(op) > 0;
+    if (has_steps) {
         op->generation = ((const struct pool_board *)client->mapping.memory)->generation;
         ops_add(client, op);
     } else {
@@ -48,6 +49,9 @@ static kvf_status start(kvf_op *op, const kvf_transfer_params *params)
         op->is_released = true;
     }
     pthread_mutex_unlock(&client->lock);
+    if (has_steps) {
+        op_derive_keys(op, params->prompt);
+    }
     return status;
 }
 

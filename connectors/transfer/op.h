@@ -70,6 +70,7 @@ struct kvf_op {
     uint64_t generation;
 
     struct buffer steps;
+    uint32_t keyed_count;  // steps whose keys the plan has
     uint32_t asked_count;  // steps that have left PLANNED
     uint32_t done_count;   // steps from the first on that have succeeded
     uint32_t wanted_count; // steps before the first that failed
@@ -95,8 +96,12 @@ static inline uint32_t op_step_count(const kvf_op *op)
 
 // ---- progress.c; these need the lock ----
 
-// Takes an operation whose steps are cut.
+// Takes an operation whose steps are cut. op_derive_keys must follow.
 void ops_add(kvf_client *client, kvf_op *op);
+
+// Hashes the keys of an added operation, and asks for its first steps meanwhile. Unlike the others
+// here it takes the lock itself.
+void op_derive_keys(kvf_op *op, kvf_prompt *prompt);
 
 // Asks the store for as many steps as the windows allow. The caller sends the output.
 void ops_ask(kvf_client *client);

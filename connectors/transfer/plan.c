@@ -92,7 +92,8 @@ static kvf_status read_tokens(struct plan *plan, const kvf_transfer_params *para
                                                                 : params->first_token;
     plan->end_token = params->end_token;
     plan->stored_end = (uint32_t)MIN(stored_tokens, round_up(params->end_token, chunk_tokens));
-    return prompt_list_keys(params->prompt, plan->first_chunk, plan->stored_end, &plan->keys);
+    size_t key_count = 1 + divide_up(plan->stored_end, chunk_tokens) - plan->first_chunk;
+    return buffer_extend(&plan->keys, key_count * sizeof(kvf_digest)) ? KVF_OK : FAIL_NO_MEMORY();
 }
 
 static kvf_status read_layers(struct plan *plan, const kvf_transfer_params *params)
@@ -267,6 +268,16 @@ kvf_status plan_make(struct plan *plan, enum kv_direction direction, const kvf_p
     TRY(list_runs(plan, MAX(params->stored_tokens, params->end_token)));
     TRY(find_superseded(plan, prompt));
     prompt_note_end(prompt, plan->stored_end);
+    return KVF_OK;
+}
+
+kvf_status plan_fill_keys(struct plan *plan, kvf_prompt *prompt, uint32_t last_chunk)
+{
+    kvf_digest *keys = plan->keys.data;
+    for (; plan->first_chunk + plan->key_count <= last_chunk + 1; plan->key_count++) {
+        uint32_t end_token = (plan->first_chunk + plan->key_count) * chunk_tokens_of(plan);
+        TRY(kvf_prompt_key(prompt, MIN(end_token, plan->stored_end), &keys[plan->key_count]));
+    }
     return KVF_OK;
 }
 

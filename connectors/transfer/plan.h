@@ -1,4 +1,5 @@
-// What a transfer is to move, worked out and checked when it is submitted. Immutable after that.
+// What a transfer is to move, worked out and checked when it is submitted. Immutable after that,
+// but for the keys, which are filled in while the first steps move.
 #ifndef KVFERRY_CONNECTORS_TRANSFER_PLAN_H
 #define KVFERRY_CONNECTORS_TRANSFER_PLAN_H
 
@@ -30,6 +31,7 @@ struct plan {
     struct planned_group groups[MAX_GROUPS];
     bool has_full_layers; // so that a chunk is of use only with those before it
     struct buffer keys;   // the parent of the first chunk, then each chunk's
+    uint32_t key_count;   // how many of them are filled in; for the submitting thread alone
     struct buffer runs;
     struct buffer blocks;             // the part of each table that the transfer uses
     size_t table_offsets[MAX_TABLES]; // where those parts begin
@@ -37,10 +39,14 @@ struct plan {
     uint32_t superseding_chunk;
 };
 
-// Free the plan whatever is returned.
+// It leaves the keys to plan_fill_keys. Free the plan whatever is returned.
 kvf_status plan_make(struct plan *plan, enum kv_direction direction, const kvf_pages *pages,
                      const kvf_transfer_params *params);
 void plan_free(struct plan *plan);
+
+// Hashes the prompt as far as that chunk. It neither moves nor changes the keys before, so other
+// threads may be reading those.
+kvf_status plan_fill_keys(struct plan *plan, kvf_prompt *prompt, uint32_t last_chunk);
 
 // The key before it is its parent's.
 const kvf_digest *plan_key(const struct plan *plan, uint32_t chunk);

@@ -14,6 +14,7 @@ enum {
     WINDOW_POOL_DIVISOR = 4,
     WINDOW_STEPS = 128,
     MAX_STEPS = 1024, // with the one that each operation may have beyond the window
+    KEYED_GROWTH = 8, // so many steps are hashed in less time than one takes to move
 };
 
 static struct window *window_of(const kvf_op *op)
@@ -225,7 +226,8 @@ static bool may_ask(const kvf_op *op, const struct step *step)
 static void ask_for_steps(kvf_op *op)
 {
     kvf_client *client = op->client;
-    while (op->asked_count < op->wanted_count && may_ask(op, op_step(op, op->asked_count))) {
+    while (op->asked_count < MIN(op->wanted_count, op->keyed_count) &&
+           may_ask(op, op_step(op, op->asked_count))) {
         struct step *step = op_step(op, op->asked_count++);
         struct window *window = window_of(op);
         window->step_count++;
@@ -261,9 +263,29 @@ void ops_add(kvf_client *client, kvf_op *op)
     TAILQ_INSERT_TAIL(&client->ops, op, link);
     TAILQ_INSERT_TAIL(&window_of(op)->asking, op, asking_link);
     fence_watch(op);
-    ask_for_steps(op);
-    link_send(client);
     link_wake_by(client, op->deadline_ns);
+}
+
+void op_derive_keys(kvf_op *op, kvf_prompt *prompt)
+{
+    kvf_client *client = op->client;
+    bool goes_on = true;
+    for (uint32_t count = 1; goes_on; count = MIN(count * KEYED_GROWTH, op_step_count(op))) {
+        const struct step *last = op_step(op, count - 1);
+        kvf_status status =
+            plan_fill_keys(&op->plan, prompt, last->runs[last->run_count - 1].chunk);
+        pthread_mutex_lock(&client->lock);
+        if (op->is_asking && status == KVF_OK) {
+            op->keyed_count = count;
+            ask_for_steps(op);
+        } else if (op->is_asking) {
+            op_end(op, status);
+            ops_ask(client);
+        }
+        goes_on = op->is_asking && count < op_step_count(op);
+        link_send(client);
+        pthread_mutex_unlock(&client->lock);
+    }
 }
 
 uint64_t ops_end_overdue(kvf_client *client, uint64_t now_ns)
