@@ -163,7 +163,6 @@ class PromptCache:
         tokens = _inputs.one_sequence("input_ids", input_ids)
         _inputs.check_no_padding(self._model, tokens, attention_mask, arguments)
         _model.check_mode(self._model, self._device)
-        self._watch.check(adapter)
         return Request(self.namespace.id, tokens, tenant, salt, adapter)
 
     def _within_rope_limit(self, tokens: int) -> bool:
@@ -182,6 +181,17 @@ class PromptCache:
         return match
 
     def _start_loading(self, request: Request, stage_count: int) -> Loading | None:
+        """Checks the weights too, while the first layers are on their way."""
+        loading = self._submit_loads(request, stage_count)
+        try:
+            self._watch.check(request.adapter)
+        except BaseException:
+            if loading:
+                loading.close()
+            raise
+        return loading
+
+    def _submit_loads(self, request: Request, stage_count: int) -> Loading | None:
         with request.prompt(self.namespace, request.tokens) as prompt:
             if not self._within_rope_limit(len(prompt)) or not (match := self._lookup(prompt)):
                 return None
