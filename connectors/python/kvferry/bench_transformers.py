@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -85,13 +85,15 @@ def running_store(ram_bytes: int) -> Iterator[Path]:
                 store.terminate()
 
 
-def median_ms(run: Callable[[], float], runs: int, device: torch.device) -> float:
-    times = []
+def medians_ms(ways: Sequence[Callable[[], float]], runs: int, device: torch.device) -> list[float]:
+    """The ways take turns, since a shared host's speed drifts."""
+    times: list[list[float]] = [[] for _ in ways]
     for _ in range(WARM_UP_RUNS + runs):
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(run())
-    return statistics.median(times[WARM_UP_RUNS:])
+        for way, samples in zip(ways, times, strict=True):
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            samples.append(way())
+    return [statistics.median(samples[WARM_UP_RUNS:]) for samples in times]
 
 
 def same_bits(restored: Any, computed: Any) -> bool:
@@ -124,21 +126,31 @@ def measure(model: Any, prompts: PromptCache, ids: torch.Tensor, runs: int) -> d
         hits.append(prompts.restored_tokens - before)
         return timer.first_token_ms
 
+    def resident() -> float:
+        """The floor: what `generate` takes with the KV on the device already."""
+        cache = prompts.restore(ids)
+        hits.append(cache.restored_tokens)
+        timer = FirstTokenTimer()
+        model.generate(ids, streamer=timer, **options, **{GENERATE_CACHE_KEYWORD: cache})
+        return timer.first_token_ms
+
     def restore_alone() -> float:
         start = time.perf_counter()
         hits.append(prompts.restore(ids).restored_tokens)
         return (time.perf_counter() - start) * 1000
 
-    cold_ms = median_ms(cold, runs, ids.device)
-    restored_ms = median_ms(restored, runs, ids.device)
-    restore_alone_ms = median_ms(restore_alone, runs, ids.device)
+    cold_ms, restored_ms, resident_ms, restore_alone_ms = medians_ms(
+        [cold, restored, resident, restore_alone], runs, ids.device
+    )
     return {
         "restored_tokens": min(hits),
         "bit_identical": identical,
         "cold_first_token_ms": round(cold_ms, 2),
         "restored_first_token_ms": round(restored_ms, 2),
+        "resident_first_token_ms": round(resident_ms, 2),
         "restore_alone_ms": round(restore_alone_ms, 2),
         "speedup": round(cold_ms / restored_ms, 2),
+        "speedup_if_resident": round(cold_ms / resident_ms, 2),
         "target_speedup": TARGET_SPEEDUP,
     }
 
