@@ -172,6 +172,16 @@ KVF_API kvf_status kvf_prompt_append(kvf_prompt *prompt, const uint32_t *tokens,
 KVF_API kvf_status kvf_prompt_add_extra(kvf_prompt *prompt, uint32_t first_token,
                                         uint32_t token_count, const void *content,
                                         size_t content_bytes);
+
+/*
+ * For an engine that hashes tokens itself: appends a whole chunk for each of its keys, in place of
+ * tokens and extras. A key must cover all that the chunk's KV depends on, every earlier token too.
+ * It names the same chunk wherever it stands in a prompt, so a prompt may begin in mid-sequence.
+ *
+ * A chunk outlives those that are first stored after it in a prompt, so keep to the sequence's
+ * order. To go on from an earlier store, begin with its last key and store from the second chunk.
+ */
+KVF_API kvf_status kvf_prompt_append_keys(kvf_prompt *prompt, const kvf_digest *keys, size_t count);
 KVF_API uint32_t kvf_prompt_length(const kvf_prompt *prompt);
 
 /* The key of the chunk that ends at `end_token`. With 0, the root of the chain. */

@@ -63,6 +63,10 @@ void kvf_prompt_free(kvf_prompt *prompt)
 
 uint32_t kvf_prompt_length(const kvf_prompt *prompt)
 {
+    if (prompt->is_foreign) {
+        size_t chunk_count = BUFFER_COUNT(prompt->keys, kvf_digest) - 1;
+        return (uint32_t)chunk_count * prompt->space->shape.chunk_tokens;
+    }
     return (uint32_t)BUFFER_COUNT(prompt->tokens, uint32_t);
 }
 
@@ -71,11 +75,56 @@ kvf_status kvf_prompt_append(kvf_prompt *prompt, const uint32_t *tokens, size_t 
     if (!tokens && count > 0) {
         return FAIL(KVF_INVALID, "tokens is NULL");
     }
+    if (prompt->is_foreign && count > 0) {
+        return FAIL(KVF_INVALID, "a prompt of keys takes no tokens");
+    }
     if (count > MAX_PROMPT_TOKENS - kvf_prompt_length(prompt)) {
         return FAIL(KVF_INVALID, "a prompt has at most %d tokens", MAX_PROMPT_TOKENS);
     }
     buffer_append(&prompt->tokens, tokens, count * sizeof *tokens);
     return prompt->tokens.failed ? FAIL_NO_MEMORY() : KVF_OK;
+}
+
+static kvf_status check_foreign_keys(const kvf_prompt *prompt, const kvf_digest *keys, size_t count)
+{
+    if (!keys) {
+        return FAIL(KVF_INVALID, "keys is NULL");
+    }
+    if (prompt->tokens.size > 0 || prompt->extras.size > 0) {
+        return FAIL(KVF_INVALID, "a prompt of tokens or extras takes no keys");
+    }
+    if (count >
+        (MAX_PROMPT_TOKENS - kvf_prompt_length(prompt)) / prompt->space->shape.chunk_tokens) {
+        return FAIL(KVF_INVALID, "a prompt has at most %d tokens", MAX_PROMPT_TOKENS);
+    }
+    return KVF_OK;
+}
+
+// The root goes into every key, since no parent carries it there.
+kvf_status kvf_prompt_append_keys(kvf_prompt *prompt, const kvf_digest *keys, size_t count)
+{
+    if (count == 0) {
+        return KVF_OK;
+    }
+    TRY(check_foreign_keys(prompt, keys, count));
+    size_t old_size = prompt->keys.size;
+    kvf_digest *added = buffer_extend(&prompt->keys, count * sizeof *keys);
+    if (!added) {
+        return FAIL_NO_MEMORY();
+    }
+    struct hasher rooted = hasher_start("kvferry foreign key 1");
+    hasher_add(&rooted, prompt->keys.data, sizeof(kvf_digest));
+    for (size_t i = 0; i < count; i++, added++) {
+        struct hasher hasher = rooted;
+        hasher_add(&hasher, &keys[i], sizeof *keys);
+        *added = hasher_finish(&hasher);
+        if (digest_equal(added, added - 1)) {
+            prompt->keys.size = old_size;
+            return FAIL(KVF_INVALID, "key %zu repeats the key before it", i);
+        }
+    }
+    prompt->is_foreign = true;
+    return KVF_OK;
 }
 
 static bool comes_before(const struct extra *a, const struct extra *b)
@@ -106,6 +155,9 @@ kvf_status kvf_prompt_add_extra(kvf_prompt *prompt, uint32_t first_token, uint32
 {
     if (!content || content_bytes == 0 || token_count == 0) {
         return FAIL(KVF_INVALID, "an extra needs content and at least one token");
+    }
+    if (prompt->is_foreign) {
+        return FAIL(KVF_INVALID, "a prompt of keys takes no extras");
     }
     struct hasher hasher = hasher_start("kvferry extra 1");
     hasher_add(&hasher, content, content_bytes);
@@ -167,6 +219,10 @@ kvf_status kvf_prompt_key(kvf_prompt *prompt, uint32_t end_token, kvf_digest *ke
                     kvf_prompt_length(prompt));
     }
     uint32_t chunk_tokens = prompt->space->shape.chunk_tokens;
+    if (prompt->is_foreign && end_token % chunk_tokens != 0) {
+        return FAIL(KVF_INVALID, "a prompt of keys has only whole chunks: none ends at token %u",
+                    end_token);
+    }
     uint32_t full_count = end_token / chunk_tokens;
     const kvf_digest *chain = prompt_chain(prompt, full_count);
     if (!chain) {

@@ -11,6 +11,7 @@ struct kvf_prompt {
     struct buffer tokens;
     struct buffer extras; // in order of position
     struct buffer keys;   // the root, then the full chunks that have been hashed so far
+    bool is_foreign;      // it has no tokens, and `keys` come from the caller's own
     uint32_t tail_end;    // of the last tail that it matched, loaded or stored; or 0
 };
 

@@ -57,6 +57,10 @@ def test_keys_are_as_described(folder):
     tail = sha(first, u32(*range(16, 20)), extra, u32(1, 4))
     assert [prompt.key(end) for end in (0, 16, 20)] == [root, first, tail]
 
+    prompt = kvferry.Prompt(space, tenant="t", salt="s", adapter=b"lora")
+    prompt.append_keys(b"a" * 32 + b"b" * 32)
+    assert prompt.key(32) == sha(field("kvferry foreign key 1"), root, b"b" * 32)
+
 
 def test_a_shard_on_disk_is_as_described(folder):
     space = make_namespace(b"\1" * 32)

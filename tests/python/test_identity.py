@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import kvferry
-from support import make_namespace, run_python
+from support import make_namespace, plain_layers, run_python, same_bits
 
 
 def test_keys_are_equal_across_processes_and_hash_seeds():
@@ -113,6 +113,23 @@ def test_wrong_ids_are_refused_and_nothing_is_appended(tokens):
 def test_a_wrong_namespace_names_the_cause(changes, cause):
     with pytest.raises(kvferry.InvalidError, match=cause):
         make_namespace(**changes)
+
+
+def test_foreign_keys_are_loaded_from_mid_sequence(client):
+    space = make_namespace()
+    keys = [bytes([number]) * 32 for number in range(4)]
+    source, target = plain_layers(4, 32), plain_layers(4, 32)
+    whole, middle = kvferry.Prompt(space), kvferry.Prompt(space)
+    whole.append_keys(b"".join(keys[:3]))
+    middle.append_keys(b"".join(keys[1:]))
+    kvferry.Pages(client, space, source).store(whole, [0, 1, 2]).wait()
+
+    assert client.lookup(middle).tokens == 64
+    kvferry.Pages(client, space, target).load(middle, [3, 0], end_token=64).wait()
+    for stored, loaded in zip(source, target, strict=True):
+        assert same_bits(torch.stack(stored)[:, [1, 2]], torch.stack(loaded)[:, [3, 0]])
+    with pytest.raises(kvferry.InvalidError, match="32 bytes each"):
+        whole.append_keys(b"short")
 
 
 def test_a_salt_is_never_cut_short():

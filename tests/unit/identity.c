@@ -150,16 +150,22 @@ static void free_prompt(void *prompt)
     kvf_prompt_free(prompt);
 }
 
-static kvf_prompt *make_prompt(const kvf_prompt_params *params)
+static kvf_prompt *make_empty_prompt(kvf_namespace_params space_params,
+                                     const kvf_prompt_params *params)
 {
-    kvf_namespace_params model = plain_params();
     kvf_namespace *space = NULL;
     kvf_prompt *prompt = NULL;
-    assert_ok(kvf_namespace_create(&model, &space));
+    assert_ok(kvf_namespace_create(&space_params, &space));
     assert_ok(kvf_prompt_create(space, params, &prompt));
     kvf_namespace_free(space);
-    assert_ok(kvf_prompt_append(prompt, tokens, TOKENS));
     defer(free_prompt, prompt);
+    return prompt;
+}
+
+static kvf_prompt *make_prompt(const kvf_prompt_params *params)
+{
+    kvf_prompt *prompt = make_empty_prompt(plain_params(), params);
+    assert_ok(kvf_prompt_append(prompt, tokens, TOKENS));
     return prompt;
 }
 
@@ -212,6 +218,69 @@ static void an_extra_changes_no_key_before_it_whenever_it_is_added(void **state)
     }
     assert_error(kvf_prompt_key(plain, TOKENS + 1, &(kvf_digest){0}), KVF_INVALID,
                  "past the prompt");
+}
+
+static const kvf_digest foreign_keys[] = {{{1}}, {{2}}, {{3}}};
+
+static kvf_digest last_foreign_key(kvf_namespace_params space_params,
+                                   const kvf_prompt_params *params, size_t first, size_t end)
+{
+    kvf_prompt *prompt = make_empty_prompt(space_params, params);
+    for (size_t i = first; i < end; i++) {
+        assert_ok(kvf_prompt_append_keys(prompt, &foreign_keys[i], 1));
+    }
+    assert_int_equal(kvf_prompt_length(prompt), (end - first) * CHUNK_TOKENS);
+    return key_of(prompt, kvf_prompt_length(prompt));
+}
+
+static void a_foreign_key_names_one_chunk_wherever_it_stands(void **state)
+{
+    kvf_digest alone = last_foreign_key(plain_params(), NULL, 2, 3);
+    assert_memory_equal(last_foreign_key(plain_params(), NULL, 0, 3).bytes, alone.bytes,
+                        KVF_DIGEST_BYTES);
+
+    kvf_namespace_params other_weights = plain_params();
+    other_weights.fingerprint.bytes[0]++;
+    kvf_digest keys[] = {
+        alone,
+        foreign_keys[2],
+        last_foreign_key(plain_params(), NULL, 1, 2),
+        last_foreign_key(other_weights, NULL, 2, 3),
+        last_foreign_key(plain_params(), &KVF_INIT(kvf_prompt_params, .tenant = "a"), 2, 3),
+        last_foreign_key(plain_params(), &KVF_INIT(kvf_prompt_params, .salt = "a"), 2, 3),
+        last_foreign_key(plain_params(),
+                         &KVF_INIT(kvf_prompt_params, .adapter = "a", .adapter_bytes = 1), 2, 3),
+    };
+    assert_all_differ(keys, COUNT_OF(keys));
+}
+
+static void foreign_keys_mix_with_no_tokens_or_extras(void **state)
+{
+    assert_error(kvf_prompt_append_keys(make_prompt(NULL), foreign_keys, 1), KVF_INVALID,
+                 "takes no keys");
+    kvf_prompt *prompt = make_empty_prompt(plain_params(), NULL);
+    assert_ok(kvf_prompt_add_extra(prompt, 0, 1, "a", 1));
+    assert_error(kvf_prompt_append_keys(prompt, foreign_keys, 1), KVF_INVALID, "takes no keys");
+
+    prompt = make_empty_prompt(plain_params(), NULL);
+    assert_ok(kvf_prompt_append_keys(prompt, foreign_keys, 2));
+    assert_error(kvf_prompt_append(prompt, tokens, 1), KVF_INVALID, "takes no tokens");
+    assert_error(kvf_prompt_add_extra(prompt, 0, 1, "a", 1), KVF_INVALID, "takes no extras");
+    assert_error(kvf_prompt_key(prompt, CHUNK_TOKENS + 1, &(kvf_digest){0}), KVF_INVALID,
+                 "only whole chunks");
+}
+
+static void wrong_foreign_keys_leave_the_prompt_as_it_was(void **state)
+{
+    kvf_prompt *prompt = make_empty_prompt(plain_params(), NULL);
+    assert_ok(kvf_prompt_append_keys(prompt, NULL, 0));
+    assert_ok(kvf_prompt_append_keys(prompt, foreign_keys, 1));
+    assert_error(kvf_prompt_append_keys(prompt, NULL, 1), KVF_INVALID, "NULL");
+    assert_error(kvf_prompt_append_keys(prompt, foreign_keys, SIZE_MAX), KVF_INVALID, "at most");
+    assert_error(kvf_prompt_append_keys(prompt, foreign_keys, 2), KVF_INVALID, "key 0 repeats");
+    assert_error(kvf_prompt_append_keys(prompt, (kvf_digest[]){{{2}}, {{2}}}, 2), KVF_INVALID,
+                 "key 1 repeats");
+    assert_int_equal(kvf_prompt_length(prompt), CHUNK_TOKENS);
 }
 
 static kvf_digest fingerprint_of(const char *path)
@@ -289,6 +358,9 @@ int main(int count, char **arguments)
         TEST(a_wrong_namespace_is_refused_by_name),
         TEST(salt_tenant_adapter_and_images_change_the_keys),
         TEST(an_extra_changes_no_key_before_it_whenever_it_is_added),
+        TEST(a_foreign_key_names_one_chunk_wherever_it_stands),
+        TEST(foreign_keys_mix_with_no_tokens_or_extras),
+        TEST(wrong_foreign_keys_leave_the_prompt_as_it_was),
         TEST(two_checkpoints_under_one_path_differ),
         TEST(a_hub_file_is_known_by_its_name),
     };

@@ -205,6 +205,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvf_prompt_create": (_status, _object, POINTER(kvf_prompt_params), _result),
     "kvf_prompt_append": (_status, _object, c_void_p, c_size_t),
     "kvf_prompt_add_extra": (_status, _object, c_uint32, c_uint32, c_char_p, c_size_t),
+    "kvf_prompt_append_keys": (_status, _object, POINTER(kvf_digest), c_size_t),
     "kvf_prompt_length": (c_uint32, _object),
     "kvf_prompt_key": (_status, _object, c_uint32, POINTER(kvf_digest)),
     "kvf_prompt_free": (None, _object),

@@ -182,6 +182,22 @@ class Prompt(Resource):
         with self._use() as prompt:
             check(library().kvf_prompt_append(prompt, ids.ctypes.data, len(ids)))
 
+    def append_keys(self, keys: bytes) -> None:
+        """Adds a whole chunk for each 32 bytes, for an engine that hashes tokens itself.
+
+        A key must cover all that its chunk's KV depends on, and names that chunk wherever it
+        stands in a prompt. A prompt takes either keys, or tokens and extras.
+        """
+        keys = _convert.binary("keys", keys)
+        count, rest = divmod(len(keys), _abi.KVF_DIGEST_BYTES)
+        if rest:
+            raise InvalidError(
+                f"keys are {_abi.KVF_DIGEST_BYTES} bytes each, not {len(keys)} in all"
+            )
+        digests = (_abi.kvf_digest * count).from_buffer_copy(keys)
+        with self._use() as prompt:
+            check(library().kvf_prompt_append_keys(prompt, digests, count))
+
     def add_extra(self, first_token: int, token_count: int, content: bytes) -> None:
         """Declares that these tokens stand for `content`, such as an image or its hash."""
         first_token = unsigned("first_token", first_token)
