@@ -1,0 +1,5 @@
+"""A HiCache storage backend for SGLang. docs/sglang.md has the command that loads it."""
+
+from kvferry.sglang._backend import KvferryStorage
+
+__all__ = ["KvferryStorage"]

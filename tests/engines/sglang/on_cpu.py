@@ -1,0 +1,88 @@
+"""Lets SGLang's CUDA wheel run on a CPU. Import it before sglang.
+
+It supplies what the wheel leaves to CUDA: events, pinning, and the copies between the device pool
+and the host pool. The scheduler, radix tree, controller, pools and models are SGLang's own.
+"""
+
+import os
+import sys
+import types
+
+os.environ.update(
+    SGLANG_USE_CPU_ENGINE="1",
+    SGLANG_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    CUDA_VISIBLE_DEVICES="",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TORCHDYNAMO_DISABLE="1",
+    OMP_NUM_THREADS="1",  # OpenMP's threads do not survive a fork
+    PATH=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",  # SGLang looks for ninja
+)
+os.environ.pop("KVFERRY_SOCKET", None)
+
+import torch
+
+
+class AbsentKernels(types.ModuleType):
+    """Names that SGLang imports at once, and calls only on processors with AMX."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def absent(*arguments, **keywords):
+            raise NotImplementedError(f"sgl_kernel.{name} is not installed")
+
+        return absent
+
+
+class FinishedEvent:
+    """Every copy here is over when it returns."""
+
+    def __init__(self, enable_timing=False):
+        if enable_timing:
+            raise NotImplementedError
+
+    def query(self):
+        return True
+
+    def record(self, stream=None):
+        pass
+
+    def wait(self, stream=None):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_size):
+    for source, target in zip(src_layers, dst_layers, strict=True):
+        target[dst_indices] = source[src_indices]
+
+
+def transfer_kv_all_layer_direct_lf_pf(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+    layer_count = len(src_ptrs) // len(dst_ptrs)
+    for number, source in enumerate(src_ptrs):
+        host, layer = dst_ptrs[number // layer_count], number % layer_count
+        host[dst_indices // page_size, layer, dst_indices % page_size] = source[src_indices]
+
+
+def transfer_kv_per_layer_direct_pf_lf(
+    src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size
+):
+    for host, target in zip(src_ptrs, dst_ptrs, strict=True):
+        target[dst_indices] = host[src_indices // page_size, layer_id, src_indices % page_size]
+
+
+sys.modules["sgl_kernel"] = AbsentKernels("sgl_kernel")
+torch.cpu.Event = FinishedEvent
+
+from sglang.srt.mem_cache.pool_host import common, mamba, mha, mla
+
+common._cuda_host_register = lambda *arguments: None
+for module in (mamba, mha, mla):
+    module.transfer_kv_direct = transfer_kv_direct
+    module.transfer_kv_all_layer_direct_lf_pf = transfer_kv_all_layer_direct_lf_pf
+    module.transfer_kv_per_layer_direct_pf_lf = transfer_kv_per_layer_direct_pf_lf
