@@ -2,24 +2,23 @@
 
 import json
 import multiprocessing
-import multiprocessing.forkserver
 import os
 import signal
-from pathlib import Path
+import tempfile
+import traceback
 
-LOADER = {"backend_name": "kvferry", "module_path": "kvferry.sglang", "class_name": "KvferryStorage"}
+import sglang.srt.entrypoints.engine
+
+# Imported here once, and not by every rank of every engine.
+import sglang.srt.mem_cache.unified_radix_cache
+import sglang.srt.models.registry
+from rig import LOADER
+
 PAGE_TOKENS = 16
 NEW_TOKENS = 8
 DEADLINE_S = 300
 
-_processes = multiprocessing.get_context("forkserver")
-
-
-def begin_imports():
-    # The fork server does not inherit sys.path.
-    os.environ["PYTHONPATH"] = f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"
-    _processes.set_forkserver_preload(["engine_process"])
-    multiprocessing.forkserver.ensure_running()
+_processes = multiprocessing.get_context("fork")
 
 
 def extra_config(**options):
@@ -27,10 +26,31 @@ def extra_config(**options):
     return json.dumps(LOADER | tuning | options, default=str)
 
 
-def _serve(connection, arguments):
-    from engine_process import serve
+def _serve(connection, arguments, folder):
+    os.setsid()
+    rank_count = arguments.get("tp_size", 1) * arguments.get("pp_size", 1)
+    processors = ",".join(map(str, os.sched_getaffinity(0)))
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([processors] * rank_count)
+    # The default rendezvous listens on every interface.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+    tempfile.tempdir = folder
+    # A spawned rank would spend half a minute on imports.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *arguments, **keywords: None
 
-    serve(connection, arguments)
+    engine = sglang.srt.entrypoints.engine.Engine(**arguments)
+    connection.send((True, None))
+    while True:
+        owner, method, keywords = connection.recv()
+        try:
+            if owner == "engine":
+                result = getattr(engine, method)(**keywords)
+            else:
+                call = getattr(engine.tokenizer_manager, method)(**keywords)
+                result = engine.loop.run_until_complete(call)
+            connection.send((True, result))
+        except Exception:
+            connection.send((False, traceback.format_exc()))
 
 
 class Engine:
@@ -42,6 +62,7 @@ class Engine:
             "attention_backend": "torch_native",
             "skip_tokenizer_init": True,
             "disable_overlap_schedule": True,
+            "disable_custom_all_reduce": True,
             "sleep_on_idle": True,
             "max_total_tokens": 2048,
             "max_running_requests": 8,
@@ -57,7 +78,10 @@ class Engine:
             "hicache_storage_backend_extra_config": extra_config(**options),
         }
         self._connection, theirs = _processes.Pipe()
-        self._process = _processes.Process(target=_serve, args=(theirs, arguments | changes))
+        self._folder = tempfile.TemporaryDirectory(prefix="kvf-")
+        self._process = _processes.Process(
+            target=_serve, args=(theirs, arguments | changes, self._folder.name)
+        )
         self._process.start()
         theirs.close()
 
@@ -75,6 +99,7 @@ class Engine:
         except ProcessLookupError:
             self._process.kill()
         self._process.join(DEADLINE_S)
+        self._folder.cleanup()
 
     def _answer(self):
         assert self._connection.poll(DEADLINE_S), "the engine does not answer"

@@ -1,7 +1,8 @@
 """Lets SGLang's CUDA wheel run on a CPU. Import it before sglang.
 
 It supplies what the wheel leaves to CUDA: events, pinning, and the copies between the device pool
-and the host pool. The scheduler, radix tree, controller, pools and models are SGLang's own.
+and the host pool. It also mends how the plain attention backend reads a window's pool. The
+scheduler, radix tree, controller, pools and models are SGLang's own.
 """
 
 import os
@@ -13,6 +14,7 @@ os.environ.update(
     SGLANG_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     CUDA_VISIBLE_DEVICES="",
+    SGLANG_NCCL_SO_PATH=os.devnull,  # without NCCL, ranks use gloo
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     TORCHDYNAMO_DISABLE="1",
@@ -76,13 +78,34 @@ def transfer_kv_per_layer_direct_pf_lf(
         target[dst_indices] = host[src_indices // page_size, layer_id, src_indices % page_size]
 
 
+def reading_window_slots(attend):
+    """SGLang 1.0.1 writes a window's KV to that pool's slots, but reads the full pool's numbers."""
+
+    def attend_there(self, query, output, keys, values, slots, *others, **keywords):
+        if self.use_sliding_window_kv_pool and keywords["sliding_window_size"] is not None:
+            window_slots = self.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots.long().ravel())
+            slots = window_slots.view(slots.shape)
+        return attend(self, query, output, keys, values, slots, *others, **keywords)
+
+    return attend_there
+
+
 sys.modules["sgl_kernel"] = AbsentKernels("sgl_kernel")
 torch.cpu.Event = FinishedEvent
 
-from sglang.srt.mem_cache.pool_host import common, mamba, mha, mla
+from sglang.srt.layers.attention.torch_native_backend import (  # noqa: E402
+    IdSpaceKind,
+    TorchNativeAttnBackend,
+)
+from sglang.srt.mem_cache.pool_host import common, mha, mla  # noqa: E402
+
+for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+    setattr(
+        TorchNativeAttnBackend, name, reading_window_slots(getattr(TorchNativeAttnBackend, name))
+    )
 
 common._cuda_host_register = lambda *arguments: None
-for module in (mamba, mha, mla):
+for module in (mha, mla):
     module.transfer_kv_direct = transfer_kv_direct
     module.transfer_kv_all_layer_direct_lf_pf = transfer_kv_all_layer_direct_lf_pf
     module.transfer_kv_per_layer_direct_pf_lf = transfer_kv_per_layer_direct_pf_lf

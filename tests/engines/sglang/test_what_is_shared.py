@@ -1,0 +1,138 @@
+"""Equal keys hit only under equal weights, settings and tenant."""
+
+import json
+import shutil
+
+import checkpoints
+import pools
+import pytest
+import safetensors.torch
+import sglang
+import torch
+from rig import make_keys
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.runtime_context import get_context
+
+import kvferry
+from kvferry.sglang import _model
+
+KEYS = make_keys(2)
+
+
+def stored(rank):
+    assert rank.backend.batch_exists(KEYS) == 0
+    assert rank.store(KEYS) == [True, True]
+    return rank
+
+
+def hits(rank):
+    return rank.backend.batch_exists(KEYS) == len(KEYS)
+
+
+def test_weights_count_and_their_name_and_path_do_not(make_rank, model, tmp_path):
+    stored(make_rank())
+    copy = str(shutil.copytree(model, tmp_path / "copy"))
+    assert hits(make_rank(model_path=copy, served_model_name="other"))
+    checkpoints.save(copy, seed=1)
+    assert not hits(make_rank(model_path=copy))
+
+
+def test_each_setting_that_shapes_kv_is_a_miss(make_rank):
+    rope = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}})
+    for changes in [
+        {},
+        {"json_model_override_args": rope},
+        {"dtype": "bfloat16"},
+        {"later": {"quantization": "fp8"}},
+        {"later": {"load_format": "pt"}},
+        {"options": {"tenant": "a"}},
+        {"options": {"fingerprint": "step 1"}},
+        {"options": {"fingerprint": "step 2"}},
+    ]:
+        stored(make_rank(**changes))
+        assert hits(make_rank(**changes))
+
+
+def test_the_dtype_scales_and_kernels_of_8_bit_kv_count(make_rank, tmp_path):
+    def make(dtype=torch.float8_e4m3fn, **later):
+        return make_rank(pools.mha(dtype=dtype), kv_dtype=dtype, later=later)
+
+    stored(make())
+    stored(make(torch.float8_e5m2))
+    stored(make(torch.float8_e4m3fnuz))
+    stored(make(attention_backend="triton"))
+    for scale in ("0.5", "2"):
+        (tmp_path / "scales.json").write_text(scale)
+        stored(make(quantization_param_path=str(tmp_path / "scales.json")))
+
+
+def test_another_adapter_under_one_name_and_path_is_a_miss(make_rank, tmp_path):
+    for weight, alpha in [(1.0, 8), (2.0, 8), (2.0, 16)]:
+        weights = {"lora_A": torch.tensor(weight)}
+        safetensors.torch.save_file(weights, tmp_path / "adapter_model.safetensors")
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
+        adapters = [LoRARef(lora_id="fixed", lora_name="a", lora_path=str(tmp_path))]
+        stored(make_rank(later={"lora_paths": adapters}))
+        assert hits(make_rank(later={"lora_paths": adapters}))
+
+
+def test_another_draft_model_is_a_miss(make_rank, tmp_path):
+    later = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": str(tmp_path)}
+    for seed in (1, 2):
+        checkpoints.save(tmp_path, seed=seed)
+        stored(make_rank(later=later))
+
+
+def test_another_release_is_a_miss_and_says_that_it_is_untested(make_rank, monkeypatch, caplog):
+    stored(make_rank())
+    assert "untested" not in caplog.text
+    monkeypatch.setattr(sglang, "__version__", "9.9")
+    assert not hits(make_rank())
+    assert "untested with SGLang 9.9" in caplog.text
+
+
+def test_every_setting_in_the_identity_is_one_that_sglang_has(make_rank):
+    make_rank()
+    lists = [_model.KV_SETTINGS, _model.KV_FILES, _model.DRAFT_SETTINGS, _model.OUTSIDE_WEIGHTS]
+    known = get_context().resolved_server_args_dict()
+    assert [name for names in lists for name in names if name not in known] == []
+
+
+@pytest.mark.parametrize(
+    ("later", "cause"),
+    [
+        ({"load_format": "dummy"}, "--load-format is dummy"),
+        ({"load_format": "remote_instance"}, "--load-format is remote_instance"),
+        ({"weight_cache_mode": "client"}, "cache daemon"),
+        ({"kt_weight_path": "experts"}, "--kt-weight-path"),
+        ({"hicache_storage_backend": None}, "running server"),
+    ],
+)
+def test_weights_that_may_differ_from_their_files_need_a_fingerprint(make_rank, later, cause):
+    with pytest.raises(kvferry.InvalidError, match=f'{cause}.*"fingerprint"'):
+        make_rank(later=later)
+    stored(make_rank(later=later, options={"fingerprint": "mine"}))
+
+
+def test_even_a_failed_weight_update_ends_all_sharing(make_rank, client, caplog):
+    rank = stored(make_rank())
+    with pytest.raises(AttributeError):
+        WeightUpdater.begin_weight_update(None)
+    assert not hits(rank)
+    assert rank.load(KEYS) == rank.store(make_keys(2, seed=1)) == [False, False]
+    assert client.stat()["chunks"] == len(KEYS)
+    assert "the weights have been updated" in caplog.text
+
+
+def test_clear_takes_all_pools_and_spares_other_tenants_and_weights(make_rank, client):
+    rank = stored(make_rank(pools.mha(), pools.mamba()))
+    assert rank.store(KEYS, name="mamba") == [True, True]
+    others = [stored(make_rank(options=each)) for each in ({"tenant": "a"}, {"fingerprint": "b"})]
+    client.flush()
+    rank.backend.clear()
+    assert rank.load(KEYS, name="mamba") == [False, False]
+    assert [hits(each) for each in (rank, *others)] == [False, True, True]
+    assert client.purge(tenant="a") == len(KEYS)
+    assert not hits(others[0])
+    stored(rank)
