@@ -1,5 +1,8 @@
 """One rank of a server without its model: SGLang's settings, host pools and backend factory."""
 
+import time
+from unittest import mock
+
 import pools
 import torch
 from sglang.srt import runtime_context
@@ -13,6 +16,8 @@ from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.mem_cache.utils import get_hash_str
 from sglang.srt.server_args import ServerArgs
+
+from kvferry.sglang import _model
 
 LOADER = {
     "backend_name": "kvferry",
@@ -44,6 +49,7 @@ class Rank:
         kv_dtype=torch.bfloat16,
         config=None,
         later=None,
+        started_ns=None,
         **arguments,
     ):
         defaults = {"device": "cpu", "attention_backend": "torch_native", "hicache_ratio": 1}
@@ -68,7 +74,9 @@ class Rank:
             "extra_config": LOADER | options,
         }
         config = HiCacheStorageConfig(**settings | (config or {}))
-        self.backend = StorageBackendFactory.create_backend(backend, config, self.pool)
+        started_ns = started_ns or time.time_ns()  # a real server is younger than its files
+        with mock.patch.object(_model, "_process_start_ns", return_value=started_ns):
+            self.backend = StorageBackendFactory.create_backend(backend, config, self.pool)
         try:
             self.backend.register_mem_pool_host(self.pool)
             for name, pool in self.pools.items():

@@ -38,6 +38,12 @@ def test_weights_count_and_their_name_and_path_do_not(make_rank, model, tmp_path
     assert not hits(make_rank(model_path=copy))
 
 
+def test_files_replaced_while_the_server_started_are_no_identity(make_rank, tmp_path):
+    checkpoints.save(tmp_path)
+    with pytest.raises(kvferry.InvalidError, match="safetensors has changed since SGLang started"):
+        make_rank(model_path=str(tmp_path), started_ns=_model._process_start_ns())
+
+
 def test_each_setting_that_shapes_kv_is_a_miss(make_rank):
     rope = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}})
     for changes in [

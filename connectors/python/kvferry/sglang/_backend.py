@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import sglang
@@ -22,52 +22,22 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
-from kvferry._engines import Options, check_version
+from kvferry._engines import check_version
 from kvferry._errors import Error, InvalidError, Status, UnsupportedError
 from kvferry._log import logger
 from kvferry.sglang._layouts import describe
 from kvferry.sglang._model import Model
 from kvferry.sglang._namespaces import make_namespace
+from kvferry.sglang._options import DEFAULT_TIMEOUT_MS, LOOKUP_TIMEOUT_MS, read_options
 from kvferry.sglang._pool import Access, StoredPool
 from kvferry.sglang._ranks import check_parallelism, find_share, spans_nodes
+from kvferry.sglang._reports import Reports
 from kvferry.sglang._weight_updates import WeightWatch
 
 TESTED_VERSION = "1.0.1"
 
-# SGLang's own keys in the extra config. Not every path through it removes them.
-_SGLANG_KEYS = (
-    "allocator",
-    "backend_name",
-    "class_name",
-    "hicache_storage_pass_prefix_keys",
-    "interface_v1",
-    "module_path",
-    "prefetch_threshold",
-    "prefetch_timeout_base",
-    "prefetch_timeout_per_ki_token",
-    "tp_lcm_size",
-)
-_TRANSFER_TIMEOUT_MS = 10_000
-_MAX_TIMEOUT_MS = 50_000  # SGLang fails a rank whose storage threads take a minute to stop
-_LOOKUP_TIMEOUT_MS = 1_000
 _SEARCH_ROUNDS = 16
 _SMALL_PAGE_TOKENS = 16
-_REPORT_INTERVAL_S = 60
-
-
-def _read_options(extra_config: dict[str, Any]) -> Options:
-    options = Options.parse({k: v for k, v in extra_config.items() if k not in _SGLANG_KEYS})
-    if options.chunk_tokens or options.staging_bytes:
-        raise InvalidError(
-            "kvferry's options chunk_tokens and staging_bytes do not apply to SGLang, where a "
-            "chunk is a page in host memory: see --page-size"
-        )
-    if (options.timeout_ms or 0) > _MAX_TIMEOUT_MS:
-        raise InvalidError(f"kvferry's option 'timeout_ms' must be at most {_MAX_TIMEOUT_MS}")
-    # SGLang reads this once the backend exists, to choose the calls that copy nothing.
-    if not extra_config.setdefault("interface_v1", 1):
-        raise InvalidError('kvferry has only the zero-copy interface: leave out "interface_v1"')
-    return options
 
 
 class KvferryStorage(HiCacheStorage):
@@ -77,26 +47,24 @@ class KvferryStorage(HiCacheStorage):
 
     def __init__(self, config: HiCacheStorageConfig, _factory_keywords: object = None) -> None:
         check_version("SGLang", sglang.__version__, TESTED_VERSION)
-        options = _read_options(config.extra_config)
+        options = read_options(config.extra_config)
         check_parallelism(config)
         self.requires_rank_local_backup = spans_nodes()
         self._config = config
         self._weights = WeightWatch()
         self._model = Model.of_this_server(options.fingerprint)
         self._pools: dict[str, StoredPool] = {}
-        self._lock = threading.Lock()  # guards the two below
-        self._metrics = StorageMetrics()
-        self._reported_at: dict[str, float] = {}
+        self._reports = Reports(keeps_metrics=config.enable_storage_metrics)
         self._purge_lock = threading.Lock()
         self._owes_purge = False
-        self._has_seen_store = False
-        timeout_ms = options.timeout_ms or _TRANSFER_TIMEOUT_MS
+        self._has_stored = False
+        timeout_ms = options.timeout_ms or DEFAULT_TIMEOUT_MS
         self._access = Access(
             options.connect(),
             options.tenant,
             # One purge then takes every pool and stage, and spares other tenants and engines.
             salt=f"sglang {self._model.fingerprint.hex()}",
-            lookup_timeout_ms=min(timeout_ms, _LOOKUP_TIMEOUT_MS),
+            lookup_timeout_ms=min(timeout_ms, LOOKUP_TIMEOUT_MS),
             transfer_timeout_ms=timeout_ms,
         )
 
@@ -124,24 +92,6 @@ class KvferryStorage(HiCacheStorage):
         form = "opaquely" if layout.opaque else "by head"
         logger.info("kvferry stores the %s pool %s in namespace %s", name, form, space.id.hex())
 
-    def _report(self, cause: str, message: str, *, trace: bool = False) -> None:
-        """A store that is away fails every call, so each cause is logged once in a while."""
-        now = time.monotonic()
-        with self._lock:
-            if now < self._reported_at.get(cause, -_REPORT_INTERVAL_S) + _REPORT_INTERVAL_S:
-                return
-            self._reported_at[cause] = now
-        logger.warning("kvferry: %s", message, exc_info=trace)
-
-    @contextmanager
-    def _faults_as_misses(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            self._report(error.status.name, str(error))
-        except Exception as error:
-            self._report(type(error).__name__, "a call failed, and counts as a miss", trace=True)
-
     def _pool(self, name: str) -> StoredPool:
         if self._weights.changed:
             raise UnsupportedError(
@@ -157,7 +107,7 @@ class KvferryStorage(HiCacheStorage):
     def batch_exists(
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
-        with self._faults_as_misses():
+        with self._reports.catching():
             return self._pool(PoolName.KV.value).leading_pages(keys)
         return 0
 
@@ -167,7 +117,7 @@ class KvferryStorage(HiCacheStorage):
         pool_transfers: list[PoolTransfer] | None = None,
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
-        with self._faults_as_misses():
+        with self._reports.catching():
             leading = {PoolName.KV.value: self._pool(PoolName.KV.value).leading_pages(keys)}
             keys = keys[: leading[PoolName.KV.value]]
             windows: dict[str, int] = {}
@@ -201,7 +151,7 @@ class KvferryStorage(HiCacheStorage):
         """All pools move at once, so one timeout bounds the call. A name may come twice."""
         started_at = time.perf_counter()
         moved_bytes = 0
-        with self._faults_as_misses(), ExitStack() as scope:
+        with self._reports.catching(), ExitStack() as scope:
             started = [
                 self._pool(each.name).start(
                     scope, each.keys or [], each.host_indices, is_load=is_load, parent=parent
@@ -214,23 +164,16 @@ class KvferryStorage(HiCacheStorage):
                 results.setdefault(each.name, []).extend(arrived)
                 moved_bytes += sum(arrived) * self._pools[each.name].page_bytes
                 if error and error.status is not Status.MISS:
-                    self._report(error.status.name, str(error))
+                    self._reports.fault(error)
             page_count = sum(results.get(PoolName.KV.value, ()))
-            self._measure(is_load, page_count, moved_bytes / (time.perf_counter() - started_at))
+            self._reports.measure(
+                is_load, page_count, moved_bytes / (time.perf_counter() - started_at)
+            )
             return results
         failed: dict[str, list[bool]] = {}
         for each in transfers:
             failed.setdefault(each.name, []).extend([False] * len(each.keys or ()))
         return failed
-
-    def _measure(self, is_load: bool, page_count: int, bytes_per_s: float) -> None:
-        if self._config.enable_storage_metrics and bytes_per_s > 0:
-            with self._lock:
-                metrics = self._metrics
-                pages = metrics.prefetch_pgs if is_load else metrics.backup_pgs
-                rates = metrics.prefetch_bandwidth if is_load else metrics.backup_bandwidth
-                pages += [page_count] if page_count else []
-                rates.append(bytes_per_s / 1e9)
 
     def batch_get_v2(
         self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
@@ -241,12 +184,12 @@ class KvferryStorage(HiCacheStorage):
         self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> dict[str, list[bool]]:
         prefix_keys = extra_info.prefix_keys if extra_info else None
-        if not self._has_seen_store and prefix_keys is None:
+        if not self._has_stored and prefix_keys is None:
             logger.warning(
                 'kvferry: without "hicache_storage_pass_prefix_keys": true, the start of a prefix '
                 "may be evicted before its end"
             )
-        self._has_seen_store = True
+        self._has_stored = True
         return self._move(transfers, is_load=False, parent=prefix_keys[-1] if prefix_keys else None)
 
     def batch_get_v1(
@@ -273,7 +216,7 @@ class KvferryStorage(HiCacheStorage):
     # SGLang requires the copying interface to be there, and never calls it with interface_v1.
 
     def _refuse_copy(self) -> None:
-        self._report("copy", "SGLang called the copying interface, which always misses")
+        self._reports.fault(InvalidError("SGLang called the copying interface, which misses"))
 
     def get(self, key: str, *_: Any, **__: Any) -> None:
         self._refuse_copy()
@@ -303,16 +246,14 @@ class KvferryStorage(HiCacheStorage):
         """Purges what SGLang has stored for these weights and this tenant, from every tier."""
         with self._purge_lock:
             self._owes_purge = True
-        with self._faults_as_misses():
+        with self._reports.catching():
             self._purge()
         if self._owes_purge:
             logger.error("kvferry has not cleared the store yet: all calls miss until it has")
 
     def get_stats(self) -> StorageMetrics:
-        with self._lock:
-            metrics, self._metrics = self._metrics, StorageMetrics()
-        return metrics
+        return self._reports.take_metrics()
 
     def close(self) -> None:
-        with self._faults_as_misses():
+        with self._reports.catching():
             self._access.client.close()

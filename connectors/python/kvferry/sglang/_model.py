@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,13 @@ from typing import Any
 import sglang
 from sglang.srt.runtime_context import get_context, process_model_config
 
-from kvferry._engines import checkpoint_path, fingerprint_of_text, plain_json, read_config
+from kvferry._checkpoints import (
+    changed_since,
+    checkpoint_path,
+    fingerprint_of_text,
+    plain_json,
+    read_config,
+)
 from kvferry._errors import InvalidError
 from kvferry._identity import fingerprint
 
@@ -64,6 +72,7 @@ OUTSIDE_WEIGHTS = ("kt_weight_path", "modelopt_checkpoint_restore_path")
 
 _PLAIN_LOADERS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 _OTHER_FILE_LOADERS = ("pt", "gguf", "mistral", "bitsandbytes", "layered", "sharded_state")
+_START_TIME_FIELD = 19  # in /proc/self/stat, after the command's name
 
 
 def setting(name: str) -> Any:
@@ -94,6 +103,23 @@ def _find_checkpoint() -> Path:
     return checkpoint_path(setting("model_path"), setting("revision"), setting("download_dir"))
 
 
+def _process_start_ns() -> int:
+    fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
+    since_boot_ns = int(fields[_START_TIME_FIELD]) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns
+
+
+def _fingerprint_of_loaded(checkpoint: Path) -> bytes:
+    """SGLang read these files some time ago, and they must still be what it read."""
+    digest = fingerprint(checkpoint)
+    if file := changed_since(checkpoint, _process_start_ns()):
+        raise InvalidError(
+            f"{file} has changed since SGLang started, so it may not hold the weights in use: "
+            "start SGLang again"
+        )
+    return digest
+
+
 def _find_fingerprint(given: str | None) -> bytes:
     if given is not None:
         return fingerprint_of_text(given)
@@ -102,7 +128,7 @@ def _find_fingerprint(given: str | None) -> bytes:
             f"kvferry cannot know the weights by their files, since {reason}: identify them with "
             'the option "fingerprint"'
         )
-    return fingerprint(_find_checkpoint())
+    return _fingerprint_of_loaded(_find_checkpoint())
 
 
 def _read_model_config() -> dict[str, Any]:
@@ -115,7 +141,7 @@ def _read_model_config() -> dict[str, Any]:
 
 def _describe_folder(path: Path, config_name: str) -> list[str]:
     config = path / config_name
-    return [fingerprint(path).hex(), _hash_file(config) if config.is_file() else ""]
+    return [_fingerprint_of_loaded(path).hex(), _hash_file(config) if config.is_file() else ""]
 
 
 def _hash_file(path: Path) -> str:

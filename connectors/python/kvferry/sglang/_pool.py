@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from kvferry._client import Client
-from kvferry._errors import Error, InvalidError, Status
+from kvferry._errors import Error, InvalidError, Status, error_for
 from kvferry._identity import Attention, Namespace, Prompt
 from kvferry._layout import LayerPages
 from kvferry._pages import NO_BLOCK, Op, Pages
@@ -91,9 +91,7 @@ class StoredPool:
                 timeout_ms=self._access.lookup_timeout_ms,
             )
         if match.status not in (Status.OK, Status.MISS):
-            error = Error(f"the lookup ended as '{match.status.name.lower()}'")
-            error.status = match.status
-            raise error
+            raise error_for(match.status, f"the lookup ended as '{match.status.name.lower()}'")
         return match.tokens // self._tokens
 
     def _runs(self, page_count: int) -> list[slice]:
