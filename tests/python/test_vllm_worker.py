@@ -5,8 +5,8 @@ import dataclasses
 import itertools
 import json
 import random
+from array import array
 
-import numpy
 import pytest
 import torch
 
@@ -57,7 +57,7 @@ class Rank:
 
     def start(self, direction, sequence=0, traits=None):
         number = next(self._numbers)
-        tokens = numpy.arange(TOKENS, dtype=numpy.uint32)
+        tokens = array("I", range(TOKENS))
         job = Job(number, sequence, traits or Traits(), tokens, 0, TOKENS, [Table(0, self.blocks)])
         step = Step(number, ended_sequences=[sequence])
         if direction == "load":

@@ -136,7 +136,7 @@ class Client(Resource):
             timeout_ms=unsigned("timeout_ms", timeout_ms),
         )
         match = _abi.kvf_match()
-        with self._handle as client, prompt._use() as chain:
+        with self._handle as client, prompt._handle as chain:
             status = Status(library().kvf_lookup(client, chain, params, match))
             if status is Status.INVALID:
                 check(status.value)
@@ -162,7 +162,7 @@ class Client(Resource):
             lease_ms=unsigned("lease_ms", lease_ms),
             timeout_ms=unsigned("timeout_ms", timeout_ms),
         )
-        with self._handle as client, prompt._use() as chain:
+        with self._handle as client, prompt._handle as chain:
             check(library().kvf_hold(client, chain, params))
 
     def unhold(self, hold_id: int) -> None:

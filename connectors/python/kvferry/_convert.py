@@ -62,26 +62,30 @@ def digest(name: str, value: bytes) -> _abi.kvf_digest:
     return _abi.kvf_digest.from_buffer_copy(value)
 
 
-def integers(name: str, values: Integers, *, signed: bool) -> NDArray[Any]:
-    """A contiguous array of 32-bit integers, made without a loop in Python."""
-    import numpy  # here, so that the `kvferry` command starts without it
-
+def integers(name: str, values: Integers, *, signed: bool) -> array.array[int]:
+    """An array of 32-bit integers, made without a loop in Python."""
     code = "i" if signed else "I"
-    limits = numpy.iinfo(code)
-    wanted = f"{name} must be a flat run of integers from {limits.min} to {limits.max}"
+    if isinstance(values, array.array) and values.typecode == code:
+        return values
+    low, high = (-(1 << 31), (1 << 31) - 1) if signed else (0, (1 << 32) - 1)
+    wanted = f"{name} must be a flat run of integers from {low} to {high}"
     if isinstance(values, list | tuple):
         try:
-            return numpy.frombuffer(array.array(code, values), dtype=code)
+            return array.array(code, values)
         except (TypeError, OverflowError) as error:
             raise InvalidError(f"{wanted}: {error}") from None
+    import numpy  # here, so that the `kvferry` command starts without it
+
     if isinstance(values, range):
         found = numpy.arange(values.start, values.stop, values.step)
     else:
         found = numpy.asarray(values.cpu() if hasattr(values, "cpu") else values)
     if found.ndim != 1 or found.dtype.kind not in "iu":
         raise InvalidError(f"{wanted}, not {found.dtype} of shape {found.shape}")
-    if found.size and found.dtype != code:
-        low, high = int(found.min()), int(found.max())
-        if low < limits.min or high > limits.max:
-            raise InvalidError(f"{wanted}, not from {low} to {high}")
-    return numpy.ascontiguousarray(found, dtype=code)
+    if (
+        found.size
+        and found.dtype != code
+        and not low <= int(found.min()) <= int(found.max()) <= high
+    ):
+        raise InvalidError(f"{wanted}, not from {found.min()} to {found.max()}")
+    return array.array(code, found.astype(code, copy=False).tobytes())

@@ -131,6 +131,27 @@ class Handle:
         self.close()
 
 
+class ExclusiveHandle(Handle):
+    """For a C object that belongs to one thread at a time, since calls release the GIL."""
+
+    def __init__(self, kind: str, pointer: int | None, free: _Function) -> None:
+        self._turn = threading.Lock()
+        super().__init__(kind, pointer, free)
+
+    def __enter__(self) -> int:
+        pointer = super().__enter__()
+        try:
+            self._turn.acquire()
+        except BaseException:  # an interrupt
+            super().__exit__()
+            raise
+        return pointer
+
+    def __exit__(self, *_: object) -> None:
+        self._turn.release()
+        super().__exit__()
+
+
 def close_all() -> None:
     """Lets the work of dropped objects end, which its deadlines bound, and closes the rest."""
     try:

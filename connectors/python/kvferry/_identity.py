@@ -6,16 +6,14 @@ import ctypes
 import enum
 import json
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvferry import _abi, _convert
 from kvferry._convert import Integers, text, unsigned
 from kvferry._errors import InvalidError
-from kvferry._handle import Handle, Resource
+from kvferry._handle import ExclusiveHandle, Handle, Resource
 from kvferry._library import check, library
 
 if TYPE_CHECKING:
@@ -150,7 +148,7 @@ class Prompt(Resource):
     def __init__(
         self,
         namespace: Namespace,
-        tokens: Integers = (),
+        tokens: Integers | None = None,
         *,
         tenant: str | None = None,
         salt: str | None = None,
@@ -166,21 +164,15 @@ class Prompt(Resource):
         pointer = ctypes.c_void_p()
         with namespace._handle as space:
             check(library().kvf_prompt_create(space, params, pointer))
-        self._handle = Handle("Prompt", pointer.value, library().kvf_prompt_free)
-        self._lock = threading.Lock()
-        self.append(tokens)
-
-    @contextmanager
-    def _use(self) -> Iterator[int]:
-        """The C object belongs to one thread at a time, and calls release the GIL."""
-        with self._handle as pointer, self._lock:
-            yield pointer
+        self._handle = ExclusiveHandle("Prompt", pointer.value, library().kvf_prompt_free)
+        if tokens is not None:
+            self.append(tokens)
 
     def append(self, tokens: Integers) -> None:
         """Adds token ids from a list, a numpy array or a tensor of one dimension."""
         ids = _convert.integers("tokens", tokens, signed=False)
-        with self._use() as prompt:
-            check(library().kvf_prompt_append(prompt, ids.ctypes.data, len(ids)))
+        with self._handle as prompt:
+            check(library().kvf_prompt_append(prompt, *ids.buffer_info()))
 
     def append_keys(self, keys: bytes) -> None:
         """Adds a whole chunk for each 32 bytes, for an engine that hashes tokens itself.
@@ -195,7 +187,7 @@ class Prompt(Resource):
                 f"keys are {_abi.KVF_DIGEST_BYTES} bytes each, not {len(keys)} in all"
             )
         digests = (_abi.kvf_digest * count).from_buffer_copy(keys)
-        with self._use() as prompt:
+        with self._handle as prompt:
             check(library().kvf_prompt_append_keys(prompt, digests, count))
 
     def add_extra(self, first_token: int, token_count: int, content: bytes) -> None:
@@ -204,16 +196,16 @@ class Prompt(Resource):
         token_count = unsigned("token_count", token_count)
         content = _convert.binary("content", content)
         add_extra = library().kvf_prompt_add_extra
-        with self._use() as prompt:
+        with self._handle as prompt:
             check(add_extra(prompt, first_token, token_count, content, len(content)))
 
     def key(self, end_token: int) -> bytes:
         """The key of the chunk that ends at `end_token`. With 0, the root of the chain."""
         digest = _abi.kvf_digest()
-        with self._use() as prompt:
+        with self._handle as prompt:
             check(library().kvf_prompt_key(prompt, unsigned("end_token", end_token), digest))
         return bytes(digest)
 
     def __len__(self) -> int:
-        with self._use() as prompt:
+        with self._handle as prompt:
             return int(library().kvf_prompt_length(prompt))

@@ -186,13 +186,13 @@ class Pages(Resource):
     ) -> Op:
         arrays = [_convert.integers("a block table", table, signed=True) for table in tables]
         params.tables = (_abi.kvf_block_table * len(arrays))(
-            *(_abi.kvf_block_table(blocks.ctypes.data, len(blocks)) for blocks in arrays)
+            *(_abi.kvf_block_table(*blocks.buffer_info()) for blocks in arrays)
         )
         params.table_count = len(arrays)
         kvf = library()
         start = kvf.kvf_store if verb == "store" else kvf.kvf_load
         pointer = ctypes.c_void_p()
-        with self._handle as pages, prompt._use() as params.prompt:
+        with self._handle as pages, prompt._handle as params.prompt:
             check(start(pages, params, pointer))
             handle = Handle(
                 "Op",

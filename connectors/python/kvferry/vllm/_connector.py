@@ -128,7 +128,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.drain()
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
-        super().bind_connector_metadata(connector_metadata)
+        # With no metadata bound, vLLM spares each layer its two calls to the connector.
         self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:

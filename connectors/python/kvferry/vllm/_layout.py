@@ -8,12 +8,11 @@ whole, and are shared only with an engine that has the same backend, block size 
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy
 import torch
-from numpy.typing import NDArray
 
 from kvferry._errors import UnsupportedError
 from kvferry._identity import Attention, LayerSpec
@@ -59,19 +58,13 @@ class LayerCache:
     form: str = ""  # whatever else may decide the order of its bytes
 
 
-@dataclass(frozen=True)
-class _TableShape:
-    is_state: bool
-    split: int  # how many of the kernels' blocks make one of the scheduler's
-
-
 class RankLayout:
     """The pages of one tensor-parallel rank of one pipeline stage."""
 
     def __init__(self, caches: Sequence[LayerCache], rank: int, rank_count: int) -> None:
         self._rank = rank
         self._rank_count = rank_count
-        self._tables: dict[int, _TableShape] = {}
+        self._splits: dict[int, int] = {}  # by group: how many kernel blocks make one of vLLM's
         described = [self._describe(cache) for cache in caches]
         self.reports = tuple(report for report, _ in described)
         self.pages = [pages for _, pages in described]
@@ -87,17 +80,18 @@ class RankLayout:
         """Replicas take the sequences in turn, so that each shard crosses the bus once."""
         return bool(self.pages) and sequence % self._replicas == self._rank % self._replicas
 
-    def block_tables(self, tables: Sequence[Table]) -> list[NDArray[numpy.int32]]:
+    def block_tables(self, tables: Sequence[Table]) -> list[array[int]]:
         """The scheduler's tables as the library takes them."""
         converted = []
-        for group, (first_index, ids) in enumerate(tables):
-            shape = self._tables.get(group, _TableShape(is_state=False, split=1))
-            skipped = 0 if shape.is_state else first_index
-            table = numpy.full((skipped + len(ids), shape.split), NO_BLOCK, numpy.int32)
-            blocks = numpy.array(ids, numpy.int32)[:, None]
-            pieces = blocks * shape.split + numpy.arange(shape.split, dtype=numpy.int32)
-            numpy.copyto(table[skipped:], pieces, where=blocks != _NULL_BLOCK)
-            converted.append(table.ravel())
+        for group, (first_index, blocks) in enumerate(tables):
+            split = self._splits.get(group, 1)
+            if split > 1 or _NULL_BLOCK in blocks:
+                blocks = [
+                    NO_BLOCK if block == _NULL_BLOCK else block * split + piece
+                    for block in blocks
+                    for piece in range(split)
+                ]
+            converted.append(array("i", [NO_BLOCK]) * (first_index * split) + array("i", blocks))
         return converted
 
     def _describe(self, cache: LayerCache) -> tuple[LayerReport, LayerPages]:
@@ -145,8 +139,7 @@ class RankLayout:
                 f"{tuple(tensor.shape)} with strides {tensor.stride()} is not (blocks, heads, "
                 f"tokens, content) for {cache.block_count} blocks of {cache.block_tokens} tokens"
             )
-        shape = _TableShape(is_state, split)
-        if self._tables.setdefault(cache.group, shape) != shape:
+        if self._splits.setdefault(cache.group, split) != split:
             raise UnsupportedError(f"{cache.name} splits its blocks unlike the rest of its group")
         return tensor.view(torch.uint8).transpose(1, 2)
 

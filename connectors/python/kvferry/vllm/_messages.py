@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import numpy
-from numpy.typing import NDArray
 
 from kvferry._errors import Status
 from kvferry._identity import LayerSpec, Namespace, Prompt
@@ -71,7 +69,7 @@ class Job:
     id: int
     sequence: int
     traits: Traits
-    new_tokens: NDArray[numpy.uint32]
+    new_tokens: array[int]
     first_token: int
     end_token: int
     tables: list[Table]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy
 import torch
-from numpy.typing import NDArray
 
 from kvferry._client import Match
 from kvferry._errors import Status
@@ -49,7 +48,7 @@ class Sequence:
             self.hashed_tokens = end
         return self.prompt
 
-    def take_unsent_tokens(self, end_token: int) -> NDArray[numpy.uint32]:
+    def take_unsent_tokens(self, end_token: int) -> array[int]:
         tokens = self._tokens(self.sent_tokens, max(self.sent_tokens, end_token))
         self.sent_tokens += len(tokens)
         return tokens
@@ -60,9 +59,9 @@ class Sequence:
         self.match = NO_MATCH
         self.hashed_tokens = self.sent_tokens = 0
 
-    def _tokens(self, first: int, end: int) -> NDArray[numpy.uint32]:
-        # vLLM keeps them in an array that cannot grow while a view of it lives.
-        return numpy.asarray(self.request._all_token_ids)[first:end].astype(numpy.uint32)
+    def _tokens(self, first: int, end: int) -> array[int]:
+        # The public view of vLLM's array would make a Python object of each.
+        return array("I", memoryview(self.request._all_token_ids)[first:end].tobytes())
 
 
 def traits_of(request: Any, config: Any, chunk_tokens: int) -> Traits | None:

@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +85,7 @@ def measure(case: str, size_bytes: int, device: torch.device, socket: str) -> di
     identity = Identity(arguments | {"layers": [each.spec for each in layout.reports]}, (0,))
     shuffled = numpy.random.default_rng(0).permutation(2 * tokens // block_tokens) + 1
     source, target = (half.tolist() for half in numpy.split(shuffled, 2))
-    ids = numpy.arange(tokens, dtype=numpy.uint32)
+    ids = array("I", range(tokens))
     host = torch.zeros(size_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
     flat = torch.zeros_like(host, device=device)
 
