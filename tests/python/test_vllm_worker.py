@@ -134,10 +134,21 @@ def test_a_failed_load_is_reported_with_its_end(make_rank, device):
     assert [sound_tokens for _, sound_tokens in rank.ended.failed] == [0]
 
 
+def test_a_transfer_that_has_ended_is_not_reported_while_a_copy_may_go_on(make_rank, monkeypatch):
+    rank = make_rank(allocate(ALLOCATIONS[0], "cpu"))
+    rank.start("load")
+    rank.worker.drain()
+    with monkeypatch.context() as patch:
+        patch.setattr(kvferry.Op, "released", False)
+        assert not rank.worker.poll({"request"}).requests
+        assert rank.worker.take_report() is None
+    assert rank.worker.poll(set()).requests == {"request"}
+
+
 def test_nothing_moves_under_the_keys_of_other_weights_or_another_adapter(make_rank, store):
     rank = make_rank(allocate(ALLOCATIONS[0], "cpu"))
     rank.weights.note_adapter((1, "/adapter"), b"loaded")
-    named = Traits(adapter=b"on disk now", adapter_source=(2, "/adapter"))
+    named = Traits(adapter=b"on disk now", adapter_source=(1, "/adapter"))
     assert rank.run("store", traits=named) is kvferry.Status.CANCELLED
     rank.weights.note_change()
     assert rank.run("store") is kvferry.Status.CANCELLED

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 from checkpoints import make_prompt
 from engines import greedy, reference
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
 
 import kvferry
@@ -81,18 +82,56 @@ def test_an_adapter_overwritten_behind_vllm_poisons_nothing(start, store, checkp
     assert answer == (reference(newer, PROMPT), 0)
 
 
-def test_images_count_from_their_position_on(start, store, folder):
-    engine = start(checkpoints.save_image_model(folder / "model"), store, skip_tokenizer_init=False)
+def test_an_adapters_id_can_be_given_to_another(start, store, checkpoint, folder):
+    base = checkpoint()
+    paths = [checkpoints.save_adapter(folder / str(n), base, seed=n) for n in (1, 2)]
+    engine = start(base, store, enable_lora=True)
+    for path in paths:
+        request = LoRARequest("adapter", 1, path)
+        answers = [engine.answer(PROMPT, lora_request=request) for _ in range(2)]
+        assert answers == [(reference(path, PROMPT), cached) for cached in (0, HIT)]
+        engine.llm.llm_engine.remove_lora(1)
 
-    def ask(seed):
-        ids = [*PROMPT[:70], checkpoints.IMAGE_TOKEN, *PROMPT[70:115]]
-        media = {"image": checkpoints.make_image(seed)}
-        return engine.answer({"prompt_token_ids": ids, "multi_modal_data": media})
 
-    first, second = ask(1), ask(2)
+def ask_about_image(engine, seed, **more):
+    ids = [*PROMPT[:70], checkpoints.IMAGE_TOKEN, *PROMPT[70:115]]
+    media = {"image": checkpoints.make_image(seed)}
+    return engine.answer({"prompt_token_ids": ids, "multi_modal_data": media} | more)
+
+
+def test_images_and_their_processing_count_from_their_position_on(start, store, folder):
+    path = checkpoints.save_image_model(folder / "model")
+    engine = start(path, store, skip_tokenizer_init=False)
+    first, second = ask_about_image(engine, 1), ask_about_image(engine, 2)
     assert (first.cached, second.cached) == (0, 64)
     assert first.tokens != second.tokens
-    assert [ask(1), ask(2)] == [(first.tokens, HIT), (second.tokens, HIT)]
+    engine = start(path, store, skip_tokenizer_init=False)
+    assert ask_about_image(engine, 1) == (first.tokens, HIT)
+    assert ask_about_image(engine, 2) == (second.tokens, HIT)
+
+    file = folder / "model" / "processor_config.json"
+    file.write_text(file.read_text().replace('"do_normalize": true', '"do_normalize": false'))
+    assert ask_about_image(start(path, store, skip_tokenizer_init=False), 1).cached == 64
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"enable_prefix_caching": False, "mm_processor_cache_gb": 0}, {}),
+        ({}, {"multi_modal_uuids": {"image": ["first"]}}),
+    ],
+    ids=["numbered by vLLM", "named by the client"],
+)
+def test_an_image_that_is_not_hashed_means_nothing_to_another_engine(
+    start, store, folder, settings, names
+):
+    path = checkpoints.save_image_model(folder / "model")
+    first, second = (
+        ask_about_image(start(path, store, skip_tokenizer_init=False, **settings), seed, **names)
+        for seed in (1, 2)
+    )
+    assert second.cached == 64
+    assert first.tokens != second.tokens
 
 
 def test_prompt_embeddings_count_where_token_ids_would(start, store, checkpoint):
@@ -159,3 +198,17 @@ def test_resetting_the_connector_forgets_all_but_leaves_other_engines_theirs(
     assert engine.llm.reset_prefix_cache(reset_connector=True)
     assert [engine.answer(PROMPT).cached for _ in range(2)] == [0, HIT]
     assert start(checkpoint(), store).answer(PROMPT).cached == HIT
+
+
+def test_a_pause_keeps_the_namespace_only_if_told_that_the_weights_stay(start, store, checkpoint):
+    engine = start(checkpoint(), store)
+    for resets_connector, cached in (False, HIT), (True, 0):
+        prompt = make_prompt(150, seed=10 + cached)
+        engine.add(prompt, greedy(1))
+        engine.step_until(engine.scheduler.connector.has_pending_push_work)  # a store is queued
+        engine.core.pause_scheduler(reset_connector=resets_connector)
+        get_kv_transfer_group().unregister_kv_caches()  # as sleep does, and wake_up the next
+        engine.core._set_kv_connector_handshake_metadata()
+        engine.core.resume_scheduler()
+        engine.settle()
+        assert engine.answer(prompt) == (reference(checkpoint(), prompt), cached)

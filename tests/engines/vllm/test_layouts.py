@@ -18,7 +18,7 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.worker.utils import allocate_kv_cache, select_common_block_size
 
 import vllm_layouts
-from kvferry.vllm._specs import layer_caches
+from kvferry.vllm._specs import _model_heads, layer_caches
 
 FIELDS = ("name", "block_count", "block_tokens", "backend", "dtype", "model_heads")
 
@@ -53,6 +53,7 @@ def test_a_row_has_the_shape_and_strides_that_vllm_allocates(row):
         compilation_config=SimpleNamespace(
             static_forward_context={cache.name: module for cache in expected}
         ),
+        model_config=None,
         parallel_config=SimpleNamespace(tensor_parallel_size=1),
     )
     layer = FullAttentionManager.layer_config(make_spec(row, backend))
@@ -69,3 +70,19 @@ def test_a_row_has_the_shape_and_strides_that_vllm_allocates(row):
         assert [getattr(found, name) for name in FIELDS] == [
             getattr(wanted, name) for name in FIELDS
         ]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "drafts", "heads"), [("llama", 0, 4), ("llama", 3, 8), ("mimo_v2", 0, 8)]
+)
+def test_a_lone_head_is_a_replica_only_where_all_layers_have_the_configs(model_type, drafts, heads):
+    model = SimpleNamespace(
+        hf_text_config=SimpleNamespace(model_type=model_type),
+        get_total_num_kv_heads=lambda: 4,
+        model_class_overrides={},
+        trust_remote_code=False,
+    )
+    ranks = SimpleNamespace(tensor_parallel_size=8)
+    config = SimpleNamespace(model_config=model, parallel_config=ranks, num_lookahead_tokens=drafts)
+    spec = AttentionSpec(block_size=16, num_kv_heads=1, head_size=128, dtype=torch.bfloat16)
+    assert _model_heads(config, spec) == heads

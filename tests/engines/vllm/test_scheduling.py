@@ -65,6 +65,48 @@ def test_preempted_requests_resume_from_the_store_and_no_stale_page_gets_there(
     assert_store_is_idle(store)
 
 
+@pytest.mark.parametrize("kind", ["llama", "mamba"])
+def test_nothing_is_stored_of_a_step_that_is_only_queued(start, store, checkpoint, kind):
+    """The scheduler runs ahead of the model, as it does on a GPU or in a pipeline."""
+    path = checkpoint(kind)
+    engine = start(path, store, async_scheduling=True, max_num_batched_tokens=64)
+    names = [engine.add(PROMPT[:64] + make_prompt(200, seed), greedy(1)) for seed in (2, 3)]
+    scheduler, executor = engine.scheduler, engine.core.model_executor
+    written = dict.fromkeys((engine.request(name).request_id for name in names), 0)
+    ours = scheduler.connector._scheduler
+    queued = [scheduler.schedule() for _ in range(6)]  # the second begins on the first's blocks
+    checked = 0
+    while scheduler.has_requests():
+        step = queued.pop(0)
+        output = executor.execute_model(step) or executor.sample_tokens(None)
+        for new in step.scheduled_new_reqs:
+            written[new.req_id] = new.num_computed_tokens
+        for request_id, tokens in step.num_scheduled_tokens.items():
+            written[request_id] += tokens
+        scheduler.update_from_output(step, output)
+        for pending in ours._pending.values():
+            assert pending.job.end_token <= written[pending.sequence.request.request_id]
+            checked += 1
+        queued.append(scheduler.schedule())
+    assert checked > 0
+
+
+def test_a_request_waits_for_blocks_that_a_store_is_about_to_free(start, store, checkpoint):
+    engine = start(
+        checkpoint(), store, {"timeout_ms": 600_000}, max_model_len=256, num_gpu_blocks_override=17
+    )
+    ending, growing = engine.add(PROMPT, greedy(1)), engine.add(make_prompt(90, 2), greedy(30))
+    request = engine.request(growing)
+    engine.step()
+    assert ending in engine.results
+    with store.frozen():
+        for _ in range(20):
+            engine.step()
+    assert request.num_tokens == 97  # one more than its six blocks
+    engine.settle()
+    assert request.num_preemptions == 0
+
+
 def test_lookups_of_a_request_that_cannot_be_admitted_hold_and_change_nothing(
     start, store, checkpoint
 ):

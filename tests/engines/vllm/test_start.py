@@ -10,6 +10,10 @@ import pytest
 import vllm
 from checkpoints import make_prompt
 from engines import reference, transfer_config
+from vllm.config import PoolerConfig
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
+    PrefillPrefixLMAttention,
+)
 
 import kvferry
 from kvferry.vllm import _identity
@@ -62,6 +66,19 @@ def test_a_cache_kind_that_it_does_not_know_is_refused(start, store, checkpoint,
         start(checkpoint(), store)
 
 
+def test_a_model_that_needs_every_prompt_computed_whole_is_refused(
+    start, store, folder, checkpoint, monkeypatch
+):
+    path = checkpoints.save(folder / "model")
+    checkpoints._make_image_processor().tokenizer.save_pretrained(path)
+    mean = {"runner": "pooling", "pooler_config": PoolerConfig(seq_pooling_type="MEAN")}
+    with pytest.raises(kvferry.UnsupportedError, match="pools all tokens"):
+        start(path, store, skip_tokenizer_init=False, **mean)
+    monkeypatch.setattr("vllm.model_executor.models.llama.Attention", PrefillPrefixLMAttention)
+    with pytest.raises(kvferry.UnsupportedError, match="PrefillPrefixLMAttention"):
+        start(checkpoint(), store)
+
+
 def test_a_checkpoint_overwritten_during_the_start_is_refused(
     start, store, checkpoint, folder, monkeypatch
 ):
@@ -105,12 +122,12 @@ def test_it_works_beside_another_connector(start, start_store, checkpoint):
     both = {
         "kv_connector": "MultiConnector",
         "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": {"connectors": [transfer_config(s.socket) for s in stores]},
     }
     expected = (reference(checkpoint(), PROMPT), HIT)
     start(checkpoint(), stores[1]).answer(PROMPT)
     # The second loads, and the first must not store the blocks before that is done.
     engine = start(checkpoint(), None, kv_transfer_config=both)
+    assert engine.scheduler.recompute_kv_load_failures
     assert engine.answer(PROMPT) == expected
     assert start(checkpoint(), stores[0]).answer(PROMPT) == expected

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 from collections.abc import Iterable
 from pathlib import Path
@@ -60,6 +61,18 @@ def _log_as_vllm_does() -> None:
         logger.setLevel(theirs.level)
 
 
+def _recompute_failed_loads() -> None:
+    """vLLM reads this policy once its connector exists, and by default fails the request.
+
+    A MultiConnector gives its children copies of the config, so only the stack leads to its own.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(connector := frame.f_locals.get("self"), KVConnectorBase_V1):
+            connector._kv_transfer_config.kv_load_failure_policy = "recompute"
+        frame = frame.f_back
+
+
 class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     """vLLM makes one in its scheduler and one in each worker. Neither ever waits for a transfer."""
 
@@ -73,8 +86,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._invalid_blocks: set[int] = set()
         if role is KVConnectorRole.SCHEDULER:
             check_version("vLLM", vllm.__version__, TESTED_VERSION)
-            # The scheduler reads this just after. A miss is never a reason to fail a request.
-            self._kv_transfer_config.kv_load_failure_policy = "recompute"
+            _recompute_failed_loads()
         else:
             self._weights = _hooks.watch_weights()
 

@@ -11,6 +11,15 @@ from kvferry._errors import InvalidError
 from kvferry.vllm._adapters import adapter_digest
 from kvferry.vllm._weights import WeightLog
 
+_WORKER_LOADERS = (
+    "reload_weights",
+    "reset_weights",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "update_weights",
+    "finish_weight_update",
+)
+
 _logs: weakref.WeakValueDictionary[int, WeightLog] = weakref.WeakValueDictionary()
 
 
@@ -28,7 +37,7 @@ def _wrap_loaders() -> None:
     from vllm.model_executor.models.utils import AutoWeightsLoader
     from vllm.v1.worker.gpu_worker import Worker
 
-    for name in ("reload_weights", "reset_weights", "_start_weight_update", "update_weights"):
+    for name in _WORKER_LOADERS:
         setattr(Worker, name, _noting_change(getattr(Worker, name)))
     # Trainers that share the process call the model's load_weights, which mostly ends up here.
     AutoWeightsLoader.load_weights = _noting_change(AutoWeightsLoader.load_weights)

@@ -43,7 +43,7 @@ def identify(
     if not layers:
         raise UnsupportedError("this model keeps no KV cache for kvferry to store")
     model = config.model_config
-    folder = _find_checkpoint(config, model, required=options.fingerprint is None)
+    folder = find_checkpoint(config, model, required=options.fingerprint is None)
     dtypes = [layer.dtype for layer in layers if layer.spec.attention is not Attention.STATE]
     has_one_dtype = len(set(dtypes)) == 1 and dtypes[0] in _NAMESPACE_DTYPES
     settings = describe_config(model.hf_config, folder) | _engine_settings(config, options, layers)
@@ -63,7 +63,7 @@ def identify(
     return Identity(arguments, tuple(itertools.accumulate(map(len, stages), initial=0)))
 
 
-def _find_checkpoint(config: Any, model: Any, *, required: bool) -> Path | None:
+def find_checkpoint(config: Any, model: Any, *, required: bool) -> Path | None:
     try:
         return checkpoint_path(model.model, model.revision, config.load_config.download_dir)
     except InvalidError:
@@ -123,7 +123,7 @@ def _engine_settings(
 def _describe_drafter(config: Any, options: Options) -> dict[str, Any]:
     drafts = config.speculative_config
     model = drafts.draft_model_config
-    folder = _find_checkpoint(config, model, required=options.fingerprint is None)
+    folder = find_checkpoint(config, model, required=options.fingerprint is None)
     is_apart = folder is not None and model.model != config.model_config.model
     return {
         "method": drafts.method,

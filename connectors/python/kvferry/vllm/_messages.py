@@ -77,6 +77,10 @@ class Job:
     request_id: str = ""  # loads only
     earlier_tokens: int = 0  # that the sequence's earlier jobs brought
 
+    @property
+    def is_load(self) -> bool:
+        return self.stored_tokens > 0
+
 
 @dataclass(slots=True)
 class Step:

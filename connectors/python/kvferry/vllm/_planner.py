@@ -133,13 +133,11 @@ class Planner:
                 states, pin = run.states.pop(end_token)
                 self._store(run, end_token, states, [pin])
         else:
-            # The prompt's own tail is what a repeat of it can match.
-            ends = [self._prompt_end(run), processed - processed % self._chunk_tokens]
+            end = processed - processed % self._chunk_tokens
             if is_last:
-                ends.append(processed - processed % self._block_tokens)
-            if ends[1] <= ends[0] <= processed:
-                del ends[1]
-            for end_token in sorted(ends):
+                end = max(end, processed - processed % self._block_tokens)
+            # The prompt's own tail comes first, since that is what a repeat of it can match.
+            for end_token in self._prompt_end(run), end:
                 if run.planned_tokens < end_token <= processed:
                     self._store(run, end_token, {}, [])
         self._set_due(run)

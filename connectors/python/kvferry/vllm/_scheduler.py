@@ -18,10 +18,12 @@ from kvferry._errors import Error, Status
 from kvferry._log import logger
 from kvferry.vllm._blocks import GroupBlocks, Groups, Pins
 from kvferry.vllm._events import Advertiser
+from kvferry.vllm._identity import find_checkpoint
 from kvferry.vllm._messages import Identity, Job, Outcome, Report, Step, Table, WeightChange
 from kvferry.vllm._planner import Planner
-from kvferry.vllm._sequence import NO_MATCH, Sequence, traits_of
+from kvferry.vllm._sequence import NO_MATCH, Sequence
 from kvferry.vllm._stats import Stats
+from kvferry.vllm._traits import TraitReader
 
 
 @dataclass(slots=True)
@@ -46,13 +48,14 @@ class Scheduler:
         rank_count: int,
         block_tokens: int,
     ) -> None:
-        self._config = config
         self._options = options
         self._rank_count = rank_count
         self._block_tokens = block_tokens
         self._groups = groups
         self._identity = identity
         self._namespace = identity.namespace()
+        checkpoint = find_checkpoint(config, config.model_config, required=False)
+        self._traits = TraitReader(config, checkpoint, self._namespace.chunk_tokens)
         self._loads = bool(config.kv_transfer_config.is_kv_consumer)
         self._stores = bool(config.kv_transfer_config.is_kv_producer)
         self._client = options.connect(lookup_only=True, watch=manager.enable_kv_cache_events)
@@ -121,7 +124,7 @@ class Scheduler:
         if request.request_id not in self._sequences:
             sequence = None
             try:
-                if traits := traits_of(request, self._config, self._namespace.chunk_tokens):
+                if traits := self._traits.read(request):
                     prompt = traits.prompt(self._namespace, self._options.tenant)
                     sequence = Sequence(request, traits, prompt)
             except Error as error:
@@ -233,12 +236,12 @@ class Scheduler:
         job, sequence = pending.job, pending.sequence
         self._retire(job)
         self._store_is_silent |= pending.status is Status.TIMEOUT
-        direction = "load" if job.request_id else "store"
+        direction = "load" if job.is_load else "store"
         self._stats.add(direction, pending.status, job.end_token - job.first_token, pending.seconds)
         if pending.status is Status.OK:
-            if self._advertiser and not job.request_id and job.id >= self._first_current_job:
+            if self._advertiser and not job.is_load and job.id >= self._first_current_job:
                 self._advertiser.note(sequence)
-        elif job.request_id:
+        elif job.is_load:
             sequence.match = NO_MATCH
         else:
             self._planner.note_failure(sequence.request.request_id, job.first_token)
@@ -294,11 +297,13 @@ class Scheduler:
             since_step=change.step,
         )
         self._namespace = self._identity.namespace()
-        logger.info(
-            "the weights may have changed: caching in namespace %s, %s",
-            self._namespace.id.hex()[:12],
-            "which no other engine shares" if change.name is None else f"named {change.name!r}",
-        )
+        if change.name is None:
+            logger.warning(
+                "the weights may have changed, so this engine now shares no KV with others. To "
+                "share again, call kvferry_name_weights; to sleep or pause with the same weights, "
+                "pass reset_connector=False"
+            )
+        logger.info("caching in namespace %s", self._namespace.id.hex()[:12])
         for job in self._next.stores:
             self._retire(job)
         self._next = Step(self._next.number, self._identity)

@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, ML
 
 from kvferry._errors import UnsupportedError
 from kvferry._identity import Attention, dtype_name
+from kvferry.vllm._identity import PORTABLE_MODEL_TYPES
 from kvferry.vllm._layout import TESTED_VERSION, LayerCache
 
 # By exact type: a subclass keeps or frees blocks by rules of its own.
@@ -24,6 +25,15 @@ _KINDS = {
     FullAttentionManager: Attention.FULL,
     SlidingWindowManager: Attention.SLIDING,
     MambaManager: Attention.STATE,
+}
+
+
+# A token's KV in these depends on more than the tokens before it.
+_NOT_CAUSAL = {"PrefillPrefixLMAttention", "RSWAAttention"}
+# Their source gives every layer the config's number of KV heads.
+_TYPES_WITH_ONE_HEAD_COUNT = {
+    *PORTABLE_MODEL_TYPES,
+    *("gemma2", "glm4_moe", "gpt_oss", "llama4_text", "mixtral", "qwen3_moe", "qwen3_next"),
 }
 
 
@@ -36,6 +46,9 @@ def check_engine(config: Any) -> None:
             parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
         ),
         "diffusion models": model.is_diffusion,
+        "a model for which vLLM reuses no prefix, such as one that pools all tokens": (
+            model.runner_type == "pooling" and not model.is_prefix_caching_supported
+        ),
         "attention that is not causal": config.attention_config.use_non_causal,
     }
     for what, applies in refused.items():
@@ -68,6 +81,8 @@ def layer_caches(
             module = modules[name]
             if getattr(module, "kv_sharing_target_layer_name", None):
                 continue
+            if kinds := _NOT_CAUSAL.intersection(kind.__name__ for kind in type(module).__mro__):
+                raise UnsupportedError(f"kvferry cannot share the KV of {name}, a {kinds.pop()}")
             caches.append(
                 LayerCache(
                     name=name,
@@ -132,6 +147,11 @@ def _dtype(spec: Any, setting: str) -> str:
 
 
 def _model_heads(config: Any, spec: Any) -> int:
-    if config.parallel_config.tensor_parallel_size == 1 or spec.max_tp_shards == 1:
+    """A rank's lone head may be a replica. Unless that is certain, it counts as a head apart."""
+    ranks, model = config.parallel_config.tensor_parallel_size, config.model_config
+    if ranks == 1 or spec.max_tp_shards == 1:
         return int(spec.num_kv_heads)
-    return int(config.model_config.get_total_num_kv_heads())
+    is_certain = model.hf_text_config.model_type in _TYPES_WITH_ONE_HEAD_COUNT and not (
+        config.num_lookahead_tokens or model.model_class_overrides or model.trust_remote_code
+    )
+    return int(model.get_total_num_kv_heads() if is_certain else spec.num_kv_heads * ranks)

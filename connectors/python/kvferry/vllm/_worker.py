@@ -95,7 +95,7 @@ class Worker:
         assert self._identity is not None
         # Until the scheduler has heard of new weights, its jobs carry the keys of the old.
         is_outdated = self._identity.since_step < self._weights_since_step
-        if is_outdated or not self._weights.agrees_with(job.traits):
+        if is_outdated or not self._weights.allows(job):
             self._end(job, Status.CANCELLED, job.first_token)
             return
         try:
@@ -122,7 +122,7 @@ class Worker:
     def _submit(self, job: Job, prompt: Prompt) -> Op:
         assert self._pages is not None
         tables = self._layout.block_tables(job.tables)
-        if job.request_id:
+        if job.is_load:
             return self._pages.load(
                 prompt,
                 *tables,
@@ -141,7 +141,7 @@ class Worker:
 
     def _end(self, job: Job, status: Status, done_token: int, seconds: float = 0.0) -> None:
         self._report.outcomes.append(Outcome(job.id, status, seconds))
-        if job.request_id:
+        if job.is_load:
             self._ended.requests.add(job.request_id)
             if status is not Status.OK:
                 self._ended.failed.append((job, done_token))

@@ -75,7 +75,7 @@ def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def measure(case: str, size_bytes: int, device: torch.device, socket: str) -> dict[str, Any]:
+def measure(case: str, size_bytes: int, device: torch.device, options: Options) -> dict[str, Any]:
     _, heads, entry_bytes, block_tokens, _ = CASES[case]
     tokens = size_bytes // (LAYERS * heads * entry_bytes) // 256 * 256
     size_bytes = tokens * LAYERS * heads * entry_bytes
@@ -89,7 +89,6 @@ def measure(case: str, size_bytes: int, device: torch.device, socket: str) -> di
     host = torch.zeros(size_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
     flat = torch.zeros_like(host, device=device)
 
-    options = Options(socket, embed=True, store_flags={"ram": 2 * size_bytes})
     worker = Worker(options, layout, 0, WeightLog())
     try:
         worker.wait_ready()
@@ -119,15 +118,19 @@ def measure(case: str, size_bytes: int, device: torch.device, socket: str) -> di
 def main() -> None:
     parser = argparse.ArgumentParser("python -m kvferry.vllm.bench_worker", description=__doc__)
     parser.add_argument("--mib", type=int, default=1024, help="of KV to load (%(default)s)")
-    size_bytes = parser.parse_args().mib << 20
+    parser.add_argument("--staging-bytes", type=int, help="the connector's option of that name")
+    arguments = parser.parse_args()
+    size_bytes = arguments.mib << 20
     if size_bytes < 32 << 20:
         parser.error("--mib must be at least 32")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
+        given = {"socket": f"{folder}/store.sock", "embed": True, "ram": 2 * size_bytes}
         for case in CASES:
             try:
-                result = measure(case, size_bytes, device, f"{folder}/store.sock")
+                options = Options.parse(given | {"staging_bytes": arguments.staging_bytes})
+                result = measure(case, size_bytes, device, options)
             except Error as error:
                 sys.exit(f"the benchmark failed: {error}")
             print(json.dumps({"device": name} | result))
