@@ -111,7 +111,6 @@ def measure(flags, folder):
                 rank = Rank(
                     pool, options=options, backend=backend, layout=flags.layout, model_path=model
                 )
-                rank.pool.pin_memory = False  # the file backend would ask CUDA for its buffers
                 times[name] = list(time_backend(rank, backend != "file", page_count, rounds))
                 rank.backend.close()
         finally:

@@ -1,5 +1,8 @@
 """Tiny seeded checkpoints, with weights large enough that wrong KV gives other tokens."""
 
+import json
+
+import safetensors.torch
 import torch
 import transformers
 
@@ -26,6 +29,22 @@ def save(folder, model_type="llama", seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def save_adapter(folder, seed):
+    """A LoRA for the default checkpoint, in PEFT's format."""
+    torch.manual_seed(seed)
+    rank, hidden = 8, _COMMON["hidden_size"]
+    widths = {"q_proj": hidden, "k_proj": HEADS * WIDTH, "v_proj": HEADS * WIDTH}
+    weights = {}
+    for layer in range(LAYERS):
+        for module, width in widths.items():
+            name = f"base_model.model.model.layers.{layer}.self_attn.{module}"
+            weights[f"{name}.lora_A.weight"] = torch.randn(rank, hidden) / 4
+            weights[f"{name}.lora_B.weight"] = torch.randn(width, rank) / 4
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(widths)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 def make_prompt(length, seed=1):

@@ -1,8 +1,8 @@
 """Lets SGLang's CUDA wheel run on a CPU. Import it before sglang.
 
-It supplies what the wheel leaves to CUDA: events, pinning, and the copies between the device pool
-and the host pool. It also mends how the plain attention backend reads a window's pool. The
-scheduler, radix tree, controller, pools and models are SGLang's own.
+It supplies what the wheel leaves to CUDA: events, pinning, a short convolution, and the copies
+between the device pool and the host pool. It also mends how the plain attention backend reads a
+window's pool. The scheduler, radix tree, controller, pools and models are SGLang's own.
 """
 
 import os
@@ -59,6 +59,10 @@ class FinishedEvent:
         pass
 
 
+def unpinned(make):
+    return lambda *arguments, pin_memory=False, **keywords: make(*arguments, **keywords)
+
+
 def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_size):
     for source, target in zip(src_layers, dst_layers, strict=True):
         target[dst_indices] = source[src_indices]
@@ -78,6 +82,33 @@ def transfer_kv_per_layer_direct_pf_lf(
         target[dst_indices] = host[src_indices // page_size, layer_id, src_indices % page_size]
 
 
+def causal_conv1d_fn(
+    x, weight, bias, *, query_start_loc, cache_indices, has_initial_state, conv_states, activation
+):
+    """`x` is (channels, tokens of all requests), and a state is a request's last inputs."""
+    assert activation is None
+    outputs = []
+    for number, tokens in enumerate(x.tensor_split(query_start_loc[1:-1].long(), dim=1)):
+        state = conv_states[cache_indices[number]]
+        inputs = torch.cat([state * has_initial_state[number], tokens], dim=1)
+        outputs.append(torch.conv1d(inputs, weight[:, None], bias, groups=len(weight)))
+        state.copy_(inputs[:, -state.shape[1] :])
+    return torch.cat(outputs, dim=1)
+
+
+def causal_conv1d_update(x, states, weight, bias, *, activation, conv_state_indices):
+    return causal_conv1d_fn(
+        x.T,
+        weight,
+        bias,
+        query_start_loc=torch.arange(len(x) + 1),
+        cache_indices=conv_state_indices,
+        has_initial_state=[True] * len(x),
+        conv_states=states,
+        activation=activation,
+    ).T
+
+
 def reading_window_slots(attend):
     """SGLang 1.0.1 writes a window's KV to that pool's slots, but reads the full pool's numbers."""
 
@@ -90,22 +121,31 @@ def reading_window_slots(attend):
     return attend_there
 
 
-sys.modules["sgl_kernel"] = AbsentKernels("sgl_kernel")
+for name in ("sgl_kernel", "sgl_kernel.mamba"):
+    sys.modules[name] = AbsentKernels(name)
+for name in ("fused_gdn_gating_cpu", "fused_sigmoid_gating_delta_rule_update_cpu"):
+    setattr(torch.ops.sgl_kernel, name, getattr(sys.modules["sgl_kernel"], name))
 torch.cpu.Event = FinishedEvent
+torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda tensor: tensor
 
 from sglang.srt.layers.attention.torch_native_backend import (  # noqa: E402
     IdSpaceKind,
     TorchNativeAttnBackend,
 )
-from sglang.srt.mem_cache.pool_host import common, mha, mla  # noqa: E402
+from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla  # noqa: E402
+from sglang.srt.models import lfm2  # noqa: E402
+
+lfm2.causal_conv1d_fn, lfm2.causal_conv1d_update = causal_conv1d_fn, causal_conv1d_update
 
 for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
     setattr(
         TorchNativeAttnBackend, name, reading_window_slots(getattr(TorchNativeAttnBackend, name))
     )
 
+base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # or the tiny pools would need 10 GiB to be free
 common._cuda_host_register = lambda *arguments: None
-for module in (mha, mla):
+for module in (mamba, mha, mla):
     module.transfer_kv_direct = transfer_kv_direct
     module.transfer_kv_all_layer_direct_lf_pf = transfer_kv_all_layer_direct_lf_pf
     module.transfer_kv_per_layer_direct_pf_lf = transfer_kv_per_layer_direct_pf_lf

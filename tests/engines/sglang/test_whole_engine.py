@@ -142,3 +142,38 @@ def test_other_kinds_of_attention(store, client, tmp_path, monkeypatch, model_ty
     assert names == [f"{model} (SGLang {pool})" for pool in pools]
     with Engine(model, {"socket": store.socket}) as reader:
         assert reader.generate(PROMPT) == (tokens, STORED)
+
+
+def test_state_is_restored_where_it_was_taken(store, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_MAMBA_CONV_DTYPE", "float32")
+    arguments = {"page_size": 1, "max_mamba_cache_size": 32}
+    layer_types = ["conv", "full_attention"] * 2
+    model = checkpoints.save(
+        tmp_path, "lfm2", layer_types=layer_types, block_auto_adjust_ff_dim=False
+    )
+    with Engine(model, {"socket": store.socket}, **arguments) as writer:
+        answer, _ = writer.generate(PROMPT)
+        flush(writer)
+    assert len(client.stat()["namespaces"]) == 2
+    next_turn = PROMPT + answer
+    with Engine(model, {"socket": store.socket}, **arguments) as reader:
+        tokens, hit = reader.generate(next_turn)
+        assert tokens == reference_tokens(model, next_turn, NEW_TOKENS)
+        assert hit >= len(PROMPT)
+        assert reader.generate(PROMPT[:100])[1] == 0
+
+
+def test_an_adapter_hits_only_its_own_kv_and_only_until_its_files_change(model, store, tmp_path):
+    arguments = {"lora_paths": [f"a={tmp_path}"], "lora_backend": "torch_native"}
+    checkpoints.save_adapter(tmp_path, seed=1)
+    with Engine(model, {"socket": store.socket}, **arguments) as engine:
+        plain, _ = engine.generate(PROMPT)
+        flush(engine)
+        adapted, hit = engine.generate(PROMPT, lora_path="a")
+        assert (adapted != plain, hit) == (True, 0)
+        flush(engine)
+    with Engine(model, {"socket": store.socket}, **arguments) as engine:
+        assert engine.generate(PROMPT, lora_path="a") == (adapted, STORED)
+    checkpoints.save_adapter(tmp_path, seed=2)
+    with Engine(model, {"socket": store.socket}, **arguments) as engine:
+        assert engine.generate(PROMPT, lora_path="a")[1] == 0

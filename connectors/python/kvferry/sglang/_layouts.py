@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +105,8 @@ def _of_state(pool: Any) -> PoolLayout:
         rows = buffer.view(pool.size, pool.num_mamba_layers if is_layered else 1, -1)
         layers += [[row[:, None, None]] for row in rows.view(torch.uint8).unbind(1)]
     shapes = [(buffer.dtype, *buffer.shape[1:]) for buffer in buffers]
-    return PoolLayout(layers, opaque=f"MambaPoolHost {shapes}", is_state=True)
+    digest = hashlib.sha256(str(shapes).encode()).hexdigest()  # the list may outgrow a name
+    return PoolLayout(layers, opaque=f"MambaPoolHost {digest}", is_state=True)
 
 
 def _of_markers(pool: Any) -> PoolLayout:
