@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 import time
 
-import on_cpu  # noqa: F401
+import on_cpu
 
 # isort: split
 import checkpoints
@@ -92,6 +92,7 @@ def measure(flags, folder):
         pages=2 * page_count,
     )
     model = checkpoints.save(f"{folder}/model")
+    on_cpu.ignore_pinning()
     socket = f"{folder}/store.sock"
     os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = f"{folder}/files"
     cases = {

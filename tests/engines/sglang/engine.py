@@ -12,6 +12,7 @@ import sglang.srt.entrypoints.engine
 # Imported here once, and not by every rank of every engine.
 import sglang.srt.mem_cache.unified_radix_cache
 import sglang.srt.models.registry
+import on_cpu
 from rig import LOADER
 
 PAGE_TOKENS = 16
@@ -28,6 +29,7 @@ def extra_config(**options):
 
 def _serve(connection, arguments, folder):
     os.setsid()
+    on_cpu.ignore_pinning()
     rank_count = arguments.get("tp_size", 1) * arguments.get("pp_size", 1)
     processors = ",".join(map(str, os.sched_getaffinity(0)))
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([processors] * rank_count)

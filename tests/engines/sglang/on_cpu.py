@@ -63,6 +63,12 @@ def unpinned(make):
     return lambda *arguments, pin_memory=False, **keywords: make(*arguments, **keywords)
 
 
+def ignore_pinning():
+    """Not for a process that runs transformers, whose loader needs torch's own functions."""
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_size):
     for source, target in zip(src_layers, dst_layers, strict=True):
         target[dst_indices] = source[src_indices]
@@ -126,8 +132,6 @@ for name in ("sgl_kernel", "sgl_kernel.mamba"):
 for name in ("fused_gdn_gating_cpu", "fused_sigmoid_gating_delta_rule_update_cpu"):
     setattr(torch.ops.sgl_kernel, name, getattr(sys.modules["sgl_kernel"], name))
 torch.cpu.Event = FinishedEvent
-torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
-torch.Tensor.pin_memory = lambda tensor: tensor
 
 from sglang.srt.layers.attention.torch_native_backend import (  # noqa: E402
     IdSpaceKind,

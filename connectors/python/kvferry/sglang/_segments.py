@@ -66,7 +66,7 @@ def as_layers(segments: list[torch.Tensor], page_tokens: int) -> list[list[torch
     common_bytes = math.gcd(*(segment.shape[1] for segment in segments))
     tokens = math.gcd(page_tokens, common_bytes // math.gcd(common_bytes, _FAST_ALIGNMENT))
     return [
-        [piece.unflatten(1, (tokens, 1, -1))]
+        [torch.unflatten(piece, 1, (tokens, 1, -1))]
         for segment in segments
         for piece in torch.split(segment, tokens * _MAX_ENTRY_BYTES, dim=1)
     ]
