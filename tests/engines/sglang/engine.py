@@ -7,12 +7,12 @@ import signal
 import tempfile
 import traceback
 
+import on_cpu
 import sglang.srt.entrypoints.engine
 
 # Imported here once, and not by every rank of every engine.
 import sglang.srt.mem_cache.unified_radix_cache
 import sglang.srt.models.registry
-import on_cpu
 from rig import LOADER
 
 PAGE_TOKENS = 16
