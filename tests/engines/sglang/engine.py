@@ -7,6 +7,7 @@ import signal
 import tempfile
 import traceback
 
+import on_cpu
 import sglang.srt.entrypoints.engine
 
 # Imported here once, and not by every rank of every engine.
@@ -28,6 +29,7 @@ def extra_config(**options):
 
 def _serve(connection, arguments, folder):
     os.setsid()
+    on_cpu.ignore_pinning()
     rank_count = arguments.get("tp_size", 1) * arguments.get("pp_size", 1)
     processors = ",".join(map(str, os.sched_getaffinity(0)))
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([processors] * rank_count)
