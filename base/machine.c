@@ -62,6 +62,16 @@ uint64_t machine_numa_nodes(void)
     return result == 0 ? mask[0] : 0;
 }
 
+bool machine_allows_huge_pages(void)
+{
+    char all[128];
+    char shared[128];
+    return read_text_file("/sys/kernel/mm/transparent_hugepage/enabled", all, sizeof all) &&
+           read_text_file("/sys/kernel/mm/transparent_hugepage/shmem_enabled", shared,
+                          sizeof shared) &&
+           !strstr(all, "[never]") && !strstr(shared, "[deny]");
+}
+
 void populate_memory(void *memory, size_t size_bytes)
 {
     if (madvise(memory, size_bytes, MADV_POPULATE_WRITE) == 0 || errno != EINVAL) {

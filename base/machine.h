@@ -18,6 +18,9 @@ uint32_t machine_processor_count(void);
 // A bit for each NUMA node from which we may allocate; 0 if the kernel does not say.
 uint64_t machine_numa_nodes(void);
 
+// Whether the settings let a program ask for transparent huge pages in shared memory.
+bool machine_allows_huge_pages(void);
+
 // Faults in a shared mapping, writable, without changing its bytes.
 void populate_memory(void *memory, size_t size_bytes);
 

@@ -92,13 +92,12 @@ static void examine_memory(struct findings *findings)
     char text[128] = "";
     read_text_file("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", text, sizeof text);
     uint64_t reserved_bytes = strtoull(text, NULL, 10) * 2 * MIB;
-    bool is_transparent =
-        read_text_file("/sys/kernel/mm/transparent_hugepage/shmem_enabled", text, sizeof text) &&
-        !strstr(text, "[never]") && !strstr(text, "[deny]");
+    bool is_transparent = machine_allows_huge_pages();
     find(findings, reserved_bytes > 0 || is_transparent ? VERDICT_OK : VERDICT_NOTE, "huge pages",
-         "for a faster start: echo advise > /sys/kernel/mm/transparent_hugepage/shmem_enabled",
-         "%s reserved and free; transparent ones are %s for shared memory",
-         format_size(reserved_bytes).text, is_transparent ? "on" : "off");
+         "for faster disk reads: in /sys/kernel/mm/transparent_hugepage, set enabled to madvise "
+         "and shmem_enabled to advise",
+         "%s reserved and free; transparent ones are %s", format_size(reserved_bytes).text,
+         is_transparent ? "allowed" : "forbidden");
 }
 
 static void examine_kernel(struct findings *findings)
