@@ -22,7 +22,7 @@ from kvferry.sglang import _model
 LOADER = {
     "backend_name": "kvferry",
     "module_path": "kvferry.sglang",
-    "class_name": "KvferryStorage",
+    "class_name": "KVFerryStorage",
 }
 
 

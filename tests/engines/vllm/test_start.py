@@ -11,9 +11,7 @@ import vllm
 from checkpoints import make_prompt
 from engines import reference, transfer_config
 from vllm.config import PoolerConfig
-from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
-    PrefillPrefixLMAttention,
-)
+from vllm.model_executor.layers.attention import Attention, PrefillPrefixLMAttention
 
 import kvferry
 from kvferry.vllm import _identity
@@ -74,7 +72,7 @@ def test_a_model_that_needs_every_prompt_computed_whole_is_refused(
     mean = {"runner": "pooling", "pooler_config": PoolerConfig(seq_pooling_type="MEAN")}
     with pytest.raises(kvferry.UnsupportedError, match="pools all tokens"):
         start(path, store, skip_tokenizer_init=False, **mean)
-    monkeypatch.setattr("vllm.model_executor.models.llama.Attention", PrefillPrefixLMAttention)
+    monkeypatch.setattr(Attention, "__name__", PrefillPrefixLMAttention.__name__)
     with pytest.raises(kvferry.UnsupportedError, match="PrefillPrefixLMAttention"):
         start(checkpoint(), store)
 

@@ -1,5 +1,5 @@
 """A HiCache storage backend for SGLang. docs/sglang.md has the command that loads it."""
 
-from kvferry.sglang._backend import KvferryStorage
+from kvferry.sglang._backend import KVFerryStorage
 
-__all__ = ["KvferryStorage"]
+__all__ = ["KVFerryStorage"]

@@ -40,7 +40,7 @@ _SEARCH_ROUNDS = 16
 _SMALL_PAGE_TOKENS = 16
 
 
-class KvferryStorage(HiCacheStorage):
+class KVFerryStorage(HiCacheStorage):
     """Keeps the pages of SGLang's host pools in the node's store."""
 
     rank_keyed_mha_drafts = True

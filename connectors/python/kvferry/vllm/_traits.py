@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ _MEDIA_SETTINGS = (
     "video_pruning_method",
     "mm_encoder_attn_dtype",
 )
-_CONTENT_HASH = re.compile(r"[0-9a-f]{64,}")
 
 
 class TraitReader:
@@ -33,7 +31,7 @@ class TraitReader:
         settings = [getattr(media, name, None) for name in _MEDIA_SETTINGS]
         settings += [file.read_bytes() for file in files]
         self._media_settings = hashlib.sha256(repr(settings).encode()).digest()
-        # With both its caches off, vLLM numbers the media that it would otherwise hash.
+        # With both its caches off, vLLM numbers media, and may then tag a number as content.
         self._hashes_media = config.cache_config.enable_prefix_caching or bool(
             media and media.mm_processor_cache_gb
         )
@@ -53,9 +51,9 @@ class TraitReader:
         return Traits(request.cache_salt or None, adapter, source, extras)
 
     def _media(self, item: Any) -> tuple[int, int, bytes]:
-        """A number or a client's name for it means something only while this engine lives."""
-        is_hash = self._hashes_media and _CONTENT_HASH.fullmatch(item.mm_hash or item.identifier)
-        scope = None if is_hash else self._this_engine
+        """A client's name for it, or vLLM's own number, means something in this engine alone."""
+        is_content = self._hashes_media and (item.mm_hash or "").startswith("content:")
+        scope = None if is_content else self._this_engine
         content = ("media", item.modality, item.identifier, self._media_settings, scope)
         return item.mm_position.offset, item.mm_position.length, repr(content).encode()
 
