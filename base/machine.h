@@ -2,6 +2,7 @@
 #ifndef KVFERRY_BASE_MACHINE_H
 #define KVFERRY_BASE_MACHINE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 

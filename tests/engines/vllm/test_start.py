@@ -72,7 +72,8 @@ def test_a_model_that_needs_every_prompt_computed_whole_is_refused(
     mean = {"runner": "pooling", "pooler_config": PoolerConfig(seq_pooling_type="MEAN")}
     with pytest.raises(kvferry.UnsupportedError, match="pools all tokens"):
         start(path, store, skip_tokenizer_init=False, **mean)
-    monkeypatch.setattr(Attention, "__name__", PrefillPrefixLMAttention.__name__)
+    prefix_lm = type(PrefillPrefixLMAttention.__name__, (Attention,), {})
+    monkeypatch.setattr("vllm.model_executor.models.transformers.base.Attention", prefix_lm)
     with pytest.raises(kvferry.UnsupportedError, match="PrefillPrefixLMAttention"):
         start(checkpoint(), store)
 
