@@ -59,11 +59,9 @@ class Rank:
         number = next(self._numbers)
         tokens = array("I", range(TOKENS))
         job = Job(number, sequence, traits or Traits(), tokens, 0, TOKENS, [Table(0, self.blocks)])
-        step = Step(number, ended_sequences=[sequence])
         if direction == "load":
             job.stored_tokens, job.request_id = TOKENS, "request"
-        getattr(step, f"{direction}s").append(job)
-        self.worker.begin_step(step)
+        self.worker.begin_step(Step(number, jobs=[job], ended_sequences=[sequence]))
 
     def finish(self):
         self.worker.drain()
@@ -125,6 +123,19 @@ def test_ranks_store_their_own_heads_and_replicas_take_turns(make_rank, store, d
         shard_counts.append(store.stat()["shards"])
     assert shard_counts == [0, 2, 2, 4]
     assert rank_with_heads(2).loads_exactly(kv)
+
+
+def test_a_load_may_follow_a_store_of_its_request_in_one_step(make_rank):
+    rank = make_rank(allocate(ALLOCATIONS[0], "cpu"))
+    assert rank.run("store") is OK
+    tables = [Table(0, rank.blocks)]
+    store = Job(10, 1, Traits(), array("I", range(256)), 0, 256, tables)
+    rest = array("I", range(256, TOKENS))
+    load = Job(11, 1, Traits(), rest, 256, TOKENS, tables, TOKENS, "request", earlier_tokens=256)
+    rank.worker.begin_step(Step(10, jobs=[store, load]))
+    rank.worker.drain()
+    rank.worker.poll(set())
+    assert [each.status for each in rank.worker.take_report().outcomes] == [OK, OK]
 
 
 def test_a_failed_load_is_reported_with_its_end(make_rank, device):

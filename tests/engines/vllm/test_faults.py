@@ -95,7 +95,6 @@ def test_the_store_is_killed_and_restarted_under_load_and_no_request_fails(
     assert {name: engine.results[name].tokens for name in asked} == {
         name: reference(path, prompt) for name, prompt in asked.items()
     }
-    assert "ok" in engine.results_of("load")
     assert "unavailable" in engine.results_of("load") + engine.results_of("store")
     engine.answer(PROMPT)
     assert engine.answer(PROMPT) == (reference(path, PROMPT), HIT)

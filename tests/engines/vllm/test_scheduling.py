@@ -216,10 +216,12 @@ def test_blocks_stay_untouched_while_a_stuck_store_may_read_them(start, store, c
     assert_stored_kv_is_right(path, store, [PROMPT])
 
 
-@pytest.mark.parametrize("kind", ["llama", "hybrid", "mamba"])
-def test_a_reset_succeeds_with_stores_in_flight(start, store, checkpoint, kind):
+@pytest.mark.parametrize(
+    ("kind", "is_async"), [("llama", False), ("llama", True), ("hybrid", True), ("mamba", False)]
+)
+def test_a_reset_succeeds_with_stores_in_flight(start, store, checkpoint, kind, is_async):
     path = checkpoint(kind)
-    engine = start(path, store)
+    engine = start(path, store, async_scheduling=is_async)
     name = engine.add(PROMPT, greedy(40))
     engine.step_until(engine.scheduler.connector.has_pending_push_work)
     assert engine.llm.reset_prefix_cache(reset_running_requests=True)

@@ -65,12 +65,18 @@ class Pins:
         blocks = itertools.chain.from_iterable(self._held.values())
         return any(block.ref_cnt == 1 and not block.is_null for block in blocks)
 
-    def lifted_for(self, reset: Callable[[], bool]) -> bool:
-        """vLLM resets its prefix cache only if no block is in use, but writes to none."""
-        for blocks in self._held.values():
-            self._pool.free_blocks(reversed(blocks))
+    def lifted_for(self, reset: Callable[[], bool], *, requests_have_blocks: bool) -> bool:
+        """vLLM resets its prefix cache only if no block is in use, but writes to none.
+
+        With a connector that loads, it also keeps a request's blocks until its last step has ended.
+        """
+        if requests_have_blocks:
+            return reset()
+        used = [block for block in self._pool.blocks if not block.is_null]
+        references = [block for block in used for _ in range(block.ref_cnt)]
+        for block in references:
+            self._pool.free_blocks([block])
         try:
             return reset()
         finally:
-            for blocks in self._held.values():
-                self._pool.touch(blocks)
+            self._pool.touch(references)

@@ -132,6 +132,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker = Worker(self._options, self._layout, stage, self._weights)
         self._halves.append(self._worker)
 
+    def wait_ready(self) -> None:
+        self._worker.wait_ready()
+
     def get_handshake_metadata(self) -> RankReport:
         return RankReport(_boot_id(), self._layout.reports)
 

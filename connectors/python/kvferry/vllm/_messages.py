@@ -86,8 +86,7 @@ class Job:
 class Step:
     number: int
     identity: Identity | None = None
-    loads: list[Job] = field(default_factory=list)
-    stores: list[Job] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)  # in the order in which they bring their tokens
     ended_sequences: list[int] = field(default_factory=list)
 
 

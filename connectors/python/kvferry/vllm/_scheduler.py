@@ -49,6 +49,7 @@ class Scheduler:
         block_tokens: int,
     ) -> None:
         self._options = options
+        self._manager = manager
         self._rank_count = rank_count
         self._block_tokens = block_tokens
         self._groups = groups
@@ -118,7 +119,7 @@ class Scheduler:
         tables, _ = self._groups.cut(blocks, first_token, match.tokens, states)
         job = self._make_job(sequence, first_token, match.tokens, tables, [], match.stored_tokens)
         job.request_id = request.request_id
-        self._next.loads.append(job)
+        self._next.jobs.append(job)
 
     def _sequence_of(self, request: Any) -> Sequence | None:
         if request.request_id not in self._sequences:
@@ -198,7 +199,7 @@ class Scheduler:
             for pin in pins:
                 self._pins.release(pin)
             return
-        self._next.stores.append(self._make_job(sequence, first_token, end_token, tables, pins))
+        self._next.jobs.append(self._make_job(sequence, first_token, end_token, tables, pins))
 
     def _make_job(
         self,
@@ -274,7 +275,9 @@ class Scheduler:
 
     def reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
         """Runs vLLM's own reset, which our stores in flight would otherwise make fail."""
-        if not self._pins.lifted_for(reset):
+        groups = self._manager.coordinator.single_type_managers
+        is_used = any(blocks for group in groups for blocks in group.req_to_blocks.values())
+        if not self._pins.lifted_for(reset, requests_have_blocks=is_used):
             return False
         for request_id in list(self._planner.runs):  # they have all been preempted
             self._planner.drop(request_id)
@@ -304,7 +307,7 @@ class Scheduler:
                 "pass reset_connector=False"
             )
         logger.info("caching in namespace %s", self._namespace.id.hex()[:12])
-        for job in self._next.stores:
+        for job in self._next.jobs:  # all stores: a load is sent in the step that admits it
             self._retire(job)
         self._next = Step(self._next.number, self._identity)
         first_step = self._first_step_since_reset

@@ -72,10 +72,8 @@ class Worker:
             self._report.weight_changes.append(WeightChange(step.number, self._weights.name))
         if step.identity is not None:
             self._adopt(step.identity)
-        for job in step.loads:
-            self._start(job, takes_part=bool(self._layout.pages))
-        for job in step.stores:
-            self._start(job, takes_part=self._layout.stores(job.sequence))
+        for job in step.jobs:
+            self._start(job)
         for sequence in step.ended_sequences:
             if (prompt := self._prompts.pop(sequence, None)) is not None:
                 prompt.close()
@@ -91,7 +89,7 @@ class Worker:
                 self._client, self._namespace, self._layout.pages, first_layer=first_layer
             )
 
-    def _start(self, job: Job, *, takes_part: bool) -> None:
+    def _start(self, job: Job) -> None:
         assert self._identity is not None
         # Until the scheduler has heard of new weights, its jobs carry the keys of the old.
         is_outdated = self._identity.since_step < self._weights_since_step
@@ -100,7 +98,7 @@ class Worker:
             return
         try:
             prompt = self._prompt_for(job)
-            if takes_part:
+            if self._layout.pages if job.is_load else self._layout.stores(job.sequence):
                 self._running.append((job, self._submit(job, prompt), time.perf_counter()))
             else:
                 self._end(job, Status.OK, job.end_token)

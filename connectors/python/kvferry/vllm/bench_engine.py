@@ -31,11 +31,13 @@ def transfer_config(connector: str, ram_bytes: int, folder: str) -> dict[str, An
     if connector == "none":
         return None
     if connector == "kvferry":
+        # The store is this run's own, and dummy weights have no files to name them.
+        own = {"socket": f"{folder}/s", "embed": True, "ram": ram_bytes, "fingerprint": "bench"}
         return {
             "kv_connector": "KVFerryConnector",
             "kv_connector_module_path": "kvferry.vllm",
             "kv_role": "kv_both",
-            "kv_connector_extra_config": {"socket": f"{folder}/s", "embed": True, "ram": ram_bytes},
+            "kv_connector_extra_config": own,
         }
     name = "OffloadingConnector" if connector == "offloading" else "SimpleCPUOffloadConnector"
     extra = {"cpu_bytes_to_use": ram_bytes}
@@ -155,6 +157,8 @@ def main() -> None:
             config = transfer_config(connector, options.ram_mib << 20, folder)
             arguments = {"model": options.model, "max_num_seqs": 64, "kv_transfer_config": config}
             engine = Engine(arguments | options.engine)
+            if connector == "kvferry":  # the others pin their RAM before they return
+                get_kv_transfer_group().wait_ready()
             for name, value in measure(engine, options).items():
                 figures[connector][name].append(round(value, 1))
             engine.llm.llm_engine.engine_core.shutdown()

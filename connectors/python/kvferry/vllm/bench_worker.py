@@ -93,11 +93,11 @@ def measure(case: str, size_bytes: int, device: torch.device, options: Options) 
     try:
         worker.wait_ready()
         store = Job(0, 0, Traits(), ids, 0, tokens, [Table(0, source)])
-        run_step(worker, Step(1, identity, stores=[store]))
+        run_step(worker, Step(1, identity, [store]))
         loads, copies = [], []
         for run in range(1, RUNS + 1):  # each a new request, whose keys the worker must derive
             load = Job(run, run, Traits(), ids, 0, tokens, [Table(0, target)], tokens, "request")
-            step = Step(run + 1, loads=[load], ended_sequences=[run - 1])
+            step = Step(run + 1, jobs=[load], ended_sequences=[run - 1])
             loads.append(seconds_of(lambda: run_step(worker, step), device))  # noqa: B023
             copies.append(seconds_of(lambda: flat.copy_(host, non_blocking=True), device))
     finally:
