@@ -102,7 +102,8 @@ class Handle:
             if self._cancel:
                 self._cancel(self._pointer)
             with _process.lock:
-                _process.idle.wait_for(lambda: self._users == 0)
+                while self._users:
+                    _process.idle.wait()
                 children = list(self._children)
             for child in children:
                 child.close()

@@ -152,7 +152,9 @@ class Worker:
             if job.request_id in finished_requests:
                 op.cancel()
             if op.released:
-                self._end(job, op.poll(), op.done_token, time.perf_counter() - started)
+                status = op.poll()
+                done_token = job.end_token if status is Status.OK else op.done_token
+                self._end(job, status, done_token, time.perf_counter() - started)
                 op.close()
             else:
                 running.append(entry)
