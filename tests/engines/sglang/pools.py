@@ -12,9 +12,9 @@ PAGES = 32
 LATENT_WIDTH, ROPE_WIDTH = 32, 8
 
 
-def _from_device_pool(kind, name, layers, page_tokens, pages, **shape):
-    def build():
-        device_pool = kind(
+def _from_device_pool(kind, name, layers, page_tokens, pages, draft_layers=0, **shape):
+    def on_device(layers):
+        return kind(
             size=pages * page_tokens,
             page_size=page_tokens,
             layer_num=len(layers),
@@ -24,7 +24,12 @@ def _from_device_pool(kind, name, layers, page_tokens, pages, **shape):
             enable_memory_saver=False,
             **{"dtype": torch.bfloat16} | shape,
         )
-        return name, build_kv_host_pool(kv_pool=device_pool, page_size=page_tokens)
+
+    def build():
+        drafts = tuple(on_device(range(1)) for _ in range(draft_layers))
+        return name, build_kv_host_pool(
+            kv_pool=on_device(layers), page_size=page_tokens, mtp_draft_device_pools=drafts
+        )
 
     return build
 

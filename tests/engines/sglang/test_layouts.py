@@ -1,5 +1,6 @@
 """What one pool stores, another reads, whatever the layouts and ranks. Pools start as noise."""
 
+import checkpoints
 import pools
 import pytest
 import torch
@@ -78,6 +79,24 @@ def test_a_replicated_head_is_stored_once(make_rank, client):
         assert rank.store(keys, FROM) == ALL
     assert client.stat()["shards"] == len(keys) * HEADS
     assert_loads(make_rank(), keys, torch.cat([rank.entries()[FROM] for rank in ranks[::2]], dim=3))
+
+
+def assert_each_of_eight_ranks_gets_its_own(make_rank, pool, **changes):
+    keys = make_keys(len(FROM))
+    ranks = [make_rank(pool, tp=(rank, 8), **changes) for rank in range(8)]
+    for rank in ranks:
+        assert rank.store(keys, FROM) == ALL
+    for rank in ranks:
+        assert_loads(rank, keys, rank.entries()[FROM])
+
+
+def test_sliding_layers_with_more_heads_in_the_same_pool_are_no_replicas(make_rank, tmp_path):
+    model = checkpoints.save(tmp_path, swa_num_key_value_heads=2 * HEADS)
+    assert_each_of_eight_ranks_gets_its_own(make_rank, pools.mha(head_num=1), model_path=model)
+
+
+def test_a_drafts_layers_in_the_same_pool_are_no_replicas(make_rank):
+    assert_each_of_eight_ranks_gets_its_own(make_rank, pools.mha(head_num=1, draft_layers=1))
 
 
 def test_mla_from_one_rank_serves_all_at_any_size(make_rank, client):

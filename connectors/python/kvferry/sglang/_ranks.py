@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +45,17 @@ def spans_nodes() -> bool:
     return int(setting("nnodes")) > 1
 
 
-def _model_heads(name: str) -> int:
-    """0 where the model's config does not say."""
+def _distinct_heads(name: str, pool: Any) -> int:
+    """How many heads differ in some layer of the pool; 0 where the model's config does not say."""
+    has_draft_layers = pool.layer_num != pool.target_layer_num
+    if has_draft_layers or name not in (PoolName.KV, PoolName.SWA):
+        return 0
     model = process_model_config()
-    if name == PoolName.KV:
-        return int(model.get_total_num_kv_heads())
-    return int(model.get_swa_num_kv_heads(1)) if name == PoolName.SWA else 0
+    full, sliding = int(model.get_total_num_kv_heads()), int(model.get_swa_num_kv_heads(1))
+    if name == PoolName.SWA:
+        return sliding
+    # Unless SGLang has split the layers by kind, both kinds are in this pool.
+    return full if model.full_attention_layer_ids else math.lcm(full, sliding)
 
 
 def _heads(
@@ -63,7 +69,7 @@ def _heads(
     if spans_nodes():
         return 0, own, {"tp": [config.tp_rank, config.tp_size]}
     if is_mha and layout.opaque is None and own == 1:
-        total = _model_heads(name)
+        total = _distinct_heads(name, pool)
         if total > 0 and config.tp_size % total == 0:
             return rank_heads(total, config.tp_size, config.tp_rank).start, total, {}
     return own * config.tp_rank, own * config.tp_size, {}
