@@ -13,9 +13,10 @@ from rig import make_keys
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.runtime_context import get_context
+from sglang.srt.utils import device
 
 import kvferry
-from kvferry.sglang import _model
+from kvferry.sglang import _kernels, _model
 
 KEYS = make_keys(2)
 
@@ -52,6 +53,8 @@ def test_each_setting_that_shapes_kv_is_a_miss(make_rank):
         {"dtype": "bfloat16"},
         {"later": {"quantization": "fp8"}},
         {"later": {"load_format": "pt"}},
+        {"later": {"forward_hooks": [{"target_modules": ["*.mlp"], "hook_factory": "a:steer"}]}},
+        {"later": {"enable_hisparse": True}},
         {"options": {"tenant": "a"}},
         {"options": {"fingerprint": "step 1"}},
         {"options": {"fingerprint": "step 2"}},
@@ -73,6 +76,31 @@ def test_the_dtype_scales_and_kernels_of_8_bit_kv_count(make_rank, tmp_path):
         stored(make(quantization_param_path=str(tmp_path / "scales.json")))
 
 
+def test_whatever_picks_the_kernels_of_an_opaque_pool_counts(make_rank, monkeypatch):
+    def is_new(**later):
+        rank = make_rank(pools.mla(), pools.indexer(), later=later)
+        was_held = rank.load(KEYS, name="indexer") == [True, True]
+        assert rank.store(KEYS, name="indexer") == [True, True]
+        return not was_held
+
+    assert is_new()
+    monkeypatch.setenv("SGLANG_DSV4_SERVICE_HOST", "set by Kubernetes for a service of that name")
+    assert not is_new()
+    # Without the fused kernel, SGLang rotates the indexer's keys before it caches them.
+    monkeypatch.setenv("SGLANG_DISABLE_DSA_INDEXER_FUSION", "1")
+    assert is_new()
+    assert is_new(dsv4_attn_backend="trtllm")
+    assert is_new(linear_attn_decode_backend="flashinfer")
+    monkeypatch.setattr(device, "get_device_capability", lambda: (10, 0))
+    assert is_new()
+
+
+def test_a_diffusion_models_block_size_counts(make_rank, tmp_path):
+    for size in (4, 8):
+        (tmp_path / "blocks.yaml").write_text(f"block_size: {size}")
+        stored(make_rank(later={"dllm_algorithm_config": str(tmp_path / "blocks.yaml")}))
+
+
 def test_another_adapter_under_one_name_and_path_is_a_miss(make_rank, tmp_path):
     for weight, alpha in [(1.0, 8), (2.0, 8), (2.0, 16)]:
         weights = {"lora_A": torch.tensor(weight)}
@@ -88,6 +116,7 @@ def test_another_draft_model_is_a_miss(make_rank, tmp_path):
     for seed in (1, 2):
         checkpoints.save(tmp_path, seed=seed)
         stored(make_rank(later=later))
+    stored(make_rank(later=later | {"speculative_draft_load_format": "dummy"}))
 
 
 def test_another_release_is_a_miss_and_says_that_it_is_untested(make_rank, monkeypatch, caplog):
@@ -101,6 +130,7 @@ def test_another_release_is_a_miss_and_says_that_it_is_untested(make_rank, monke
 def test_every_setting_in_the_identity_is_one_that_sglang_has(make_rank):
     make_rank()
     lists = [_model.KV_SETTINGS, _model.KV_FILES, _model.DRAFT_SETTINGS, _model.OUTSIDE_WEIGHTS]
+    lists.append(_kernels.KERNEL_SETTINGS)
     known = get_context().resolved_server_args_dict()
     assert [name for names in lists for name in names if name not in known] == []
 

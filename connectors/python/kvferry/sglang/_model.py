@@ -36,10 +36,14 @@ KV_SETTINGS = (
     "enable_dsa_fp4_indexer",
     "enable_encoder_swa_bounded_replay",
     "enable_fp4_indexer",
+    "enable_hisparse",
     "enable_int8_mamba_checkpoint",
     "enable_mis",
     "enable_precise_embedding_interpolation",
     "engram_config",
+    "experts_shared_outer_loras",
+    "forward_hooks",
+    "hisparse_config",
     "indexer_kv_cache_dtype",
     "inkling2_loop_num_passes",
     "inkling2_loop_share_cache",
@@ -58,11 +62,17 @@ KV_SETTINGS = (
     "training_free_loop",
 )
 # Those that name a file whose content does.
-KV_FILES = ("decrypted_config_file", "quantization_param_path")
+KV_FILES = (
+    "decrypted_config_file",
+    "decrypted_draft_config_file",
+    "dllm_algorithm_config",
+    "quantization_param_path",
+)
 DRAFT_SETTINGS = (
     "enable_multi_layer_eagle",
     "speculative_algorithm",
     "speculative_draft_kv_cache_dtype",
+    "speculative_draft_load_format",
     "speculative_draft_model_quantization",
     "speculative_draft_sink_size",
     "speculative_draft_window_size",

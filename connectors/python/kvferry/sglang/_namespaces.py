@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName
-from sglang.srt.runtime_context import attention_backends
 
 from kvferry._errors import UnsupportedError
 from kvferry._identity import Attention, LayerSpec, Namespace, dtype_name
+from kvferry.sglang._kernels import describe_kernels
 from kvferry.sglang._layouts import PoolLayout
-from kvferry.sglang._model import Model, setting
+from kvferry.sglang._model import Model
 from kvferry.sglang._ranks import Share
 
 _WIDE_DTYPES = ("bfloat16", "float16", "float32")
@@ -43,8 +43,7 @@ def make_namespace(
     kv_dtype, view_dtype = _kv_dtype(config), dtype_name(layout.layers[0][0].dtype)
     pool: dict[str, Any] = {"name": name, "kv_dtype": kv_dtype, **share.place}
     if layout.opaque or kv_dtype not in _WIDE_DTYPES or view_dtype not in _WIDE_DTYPES:
-        # How such bytes are scaled and packed is up to the kernels.
-        pool["kernels"] = [setting("device"), *attention_backends()]
+        pool["kernels"] = describe_kernels()
     # The library takes only dtypes that it knows. The true one is in the config above.
     labels = [view_dtype, kv_dtype, "fp8_e4m3"]
     dtype = next(each for each in labels if each in (*_WIDE_DTYPES, "fp8_e4m3", "fp8_e5m2"))
