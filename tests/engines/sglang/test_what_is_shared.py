@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import checkpoints
 import pools
@@ -12,7 +13,7 @@ import torch
 from rig import make_keys
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, process_model_config
 from sglang.srt.utils import device
 
 import kvferry
@@ -43,6 +44,31 @@ def test_files_replaced_while_the_server_started_are_no_identity(make_rank, tmp_
     checkpoints.save(tmp_path)
     with pytest.raises(kvferry.InvalidError, match="safetensors has changed since SGLang started"):
         make_rank(model_path=str(tmp_path), started_ns=_model._process_start_ns())
+
+
+def test_a_config_edited_under_a_running_server_does_not_name_its_kv(make_rank, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "copy")
+    config = json.loads((folder / "config.json").read_text())
+    arguments = {"model_path": str(folder), "options": {"fingerprint": "a"}}
+
+    def edit_once_loaded():
+        process_model_config()
+        config["rope_parameters"]["rope_theta"] = 5e5
+        (folder / "config.json").write_text(json.dumps(config))
+        return pools.mha()()
+
+    stored(make_rank(edit_once_loaded, started_ns=time.time_ns() - 10**9, **arguments))
+    assert not hits(make_rank(**arguments))
+
+
+def test_scales_replaced_while_the_server_started_are_no_identity(make_rank, tmp_path):
+    (tmp_path / "scales.json").write_text("2")
+    with pytest.raises(kvferry.InvalidError, match="json has changed since SGLang started"):
+        make_rank(
+            options={"fingerprint": "a"},
+            later={"quantization_param_path": str(tmp_path / "scales.json")},
+            started_ns=_model._process_start_ns(),
+        )
 
 
 def test_each_setting_that_shapes_kv_is_a_miss(make_rank):

@@ -119,14 +119,24 @@ def _process_start_ns() -> int:
     return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns
 
 
+def _changed_error(file: Path) -> InvalidError:
+    return InvalidError(
+        f"{file} has changed since SGLang started, so it may not hold what is in use: "
+        "start SGLang again"
+    )
+
+
+def _check_unchanged(file: Path) -> None:
+    """The hub's cache is exempt: SGLang may have downloaded the file while it started."""
+    if file.resolve().parent.name != "blobs" and file.stat().st_ctime_ns > _process_start_ns():
+        raise _changed_error(file)
+
+
 def _fingerprint_of_loaded(checkpoint: Path) -> bytes:
     """SGLang read these files some time ago, and they must still be what it read."""
     digest = fingerprint(checkpoint)
     if file := changed_since(checkpoint, _process_start_ns()):
-        raise InvalidError(
-            f"{file} has changed since SGLang started, so it may not hold the weights in use: "
-            "start SGLang again"
-        )
+        raise _changed_error(file)
     return digest
 
 
@@ -144,9 +154,12 @@ def _find_fingerprint(given: str | None) -> bytes:
 def _read_model_config() -> dict[str, Any]:
     """The file comes first: it is equal on all ranks, whereas loaders edit the parsed config."""
     try:
-        return read_config(_find_checkpoint())
-    except InvalidError:  # a GGUF file, or a model from elsewhere than a folder
+        folder = _find_checkpoint()
+        config = read_config(folder)
+        _check_unchanged(folder / "config.json")
+    except InvalidError:  # a GGUF file, a model from elsewhere than a folder, or an edited config
         return plain_json(process_model_config().hf_config.to_dict())
+    return config
 
 
 def _describe_folder(path: Path, config_name: str) -> list[str]:
@@ -155,7 +168,9 @@ def _describe_folder(path: Path, config_name: str) -> list[str]:
 
 
 def _hash_file(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    content = path.read_bytes()
+    _check_unchanged(path)
+    return hashlib.sha256(content).hexdigest()
 
 
 def _describe_adapters() -> dict[str, list[str]]:
