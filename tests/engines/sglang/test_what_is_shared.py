@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from unittest import mock
 
 import checkpoints
 import pools
@@ -12,7 +13,9 @@ import sglang
 import torch
 from rig import make_keys
 from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.managers.scheduler_components import weight_updater as scheduler_updates
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.model_executor.weight_checker import WeightChecker
 from sglang.srt.runtime_context import get_context, process_model_config
 from sglang.srt.utils import device
 
@@ -185,6 +188,33 @@ def test_even_a_failed_weight_update_ends_all_sharing(make_rank, client, caplog)
     assert rank.load(KEYS) == rank.store(make_keys(2, seed=1)) == [False, False]
     assert client.stat()["chunks"] == len(KEYS)
     assert "the weights have been updated" in caplog.text
+
+
+def test_weights_scrambled_by_sglangs_checker_end_all_sharing(make_rank):
+    rank = stored(make_rank())
+    weight = torch.zeros(8)
+    checker = mock.Mock(_model_state=lambda: [("weight", weight)])
+    WeightChecker._reset_tensors(checker)
+    assert weight.any()
+    assert rank.store(make_keys(2, seed=1)) == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("saver", "backup", "survives"),
+    [(True, False, False), (True, True, True), (False, False, True)],
+)
+def test_released_weights_are_trusted_only_if_they_come_back(
+    make_rank, monkeypatch, saver, backup, survives
+):
+    later = {"enable_memory_saver": saver, "enable_weights_cpu_backup": backup}
+    rank = stored(make_rank(later=later))
+    monkeypatch.setattr(scheduler_updates, "control_request_barrier", lambda: None)
+    monkeypatch.setattr(scheduler_updates, "control_request_all_gather_object", lambda own: [own])
+    monkeypatch.setattr(torch, "get_device_module", lambda: torch.cpu)
+    release = scheduler_updates.SchedulerWeightUpdaterManager.release_memory_occupation
+    for tag, is_trusted in [("cuda_graph", True), ("weights", survives)]:
+        assert release(mock.MagicMock(offload_tags=set()), mock.Mock(tags=[tag])).success
+        assert hits(rank) == is_trusted
 
 
 def test_clear_takes_all_pools_and_spares_other_tenants_and_weights(make_rank, client):
