@@ -2,6 +2,7 @@
 
 import signal
 import tempfile
+import time
 
 import pools
 import pytest
@@ -130,6 +131,20 @@ def test_a_clear_that_the_store_missed_is_made_up_for_before_any_hit(make_rank, 
 
     eventually(is_purged)
     assert rank.store(KEYS) == ALL
+
+
+def test_a_lookup_keeps_its_own_deadline_while_a_clear_is_owed(make_rank, store):
+    rank = make_rank(options={"timeout_ms": 4000})
+    assert rank.store(KEYS) == ALL
+    store.process.send_signal(signal.SIGSTOP)
+    try:
+        rank.backend.clear()
+        started_at = time.monotonic()
+        assert rank.backend.batch_exists(KEYS) == 0
+        assert time.monotonic() - started_at < 3
+    finally:
+        store.process.send_signal(signal.SIGCONT)
+    eventually(lambda: rank.store(KEYS) == ALL)
 
 
 def test_wrong_calls_are_misses_that_touch_no_page(make_rank):

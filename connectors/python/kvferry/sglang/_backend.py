@@ -23,7 +23,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from kvferry._engines import check_version
-from kvferry._errors import Error, InvalidError, Status, UnsupportedError
+from kvferry._errors import Error, InvalidError, Status, UnsupportedError, error_for
 from kvferry._log import logger
 from kvferry.sglang._layouts import describe
 from kvferry.sglang._model import Model
@@ -92,14 +92,17 @@ class KVFerryStorage(HiCacheStorage):
         form = "opaquely" if layout.opaque else "by head"
         logger.info("kvferry stores the %s pool %s in namespace %s", name, form, space.id.hex())
 
-    def _pool(self, name: str) -> StoredPool:
+    def _check_ready(self, timeout_ms: int) -> None:
+        """Raises while what the store holds must not be used. Each call starts with this."""
         if self._weights.changed:
             raise UnsupportedError(
                 "the weights have been updated, so nothing is loaded or stored: flush the cache, "
                 'and attach the backend again with a new "fingerprint"'
             )
         if self._owes_purge:
-            self._purge()
+            self._purge(timeout_ms)
+
+    def _pool(self, name: str) -> StoredPool:
         if name not in self._pools:
             raise InvalidError(f"SGLang has registered no pool named {name!r}")
         return self._pools[name]
@@ -108,6 +111,7 @@ class KVFerryStorage(HiCacheStorage):
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
         with self._reports.catching():
+            self._check_ready(self._access.lookup_timeout_ms)
             return self._pool(PoolName.KV.value).leading_pages(keys)
         return 0
 
@@ -118,6 +122,7 @@ class KVFerryStorage(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
         with self._reports.catching():
+            self._check_ready(self._access.lookup_timeout_ms)
             leading = {PoolName.KV.value: self._pool(PoolName.KV.value).leading_pages(keys)}
             keys = keys[: leading[PoolName.KV.value]]
             windows: dict[str, int] = {}
@@ -152,6 +157,7 @@ class KVFerryStorage(HiCacheStorage):
         started_at = time.perf_counter()
         moved_bytes = 0
         with self._reports.catching(), ExitStack() as scope:
+            self._check_ready(self._access.transfer_timeout_ms)
             started = [
                 self._pool(each.name).start(
                     scope, each.keys or [], each.host_indices, is_load=is_load, parent=parent
@@ -233,21 +239,23 @@ class KVFerryStorage(HiCacheStorage):
         self._refuse_copy()
         return False
 
-    def _purge(self) -> None:
+    def _purge(self, timeout_ms: int) -> None:
         access = self._access
-        with self._purge_lock:
+        if not self._purge_lock.acquire(blocking=False):
+            raise error_for(Status.BUSY, "the store is being cleared")
+        try:
             if self._owes_purge:
-                access.client.purge(
-                    tenant=access.tenant, salt=access.salt, timeout_ms=access.transfer_timeout_ms
-                )
+                access.client.purge(tenant=access.tenant, salt=access.salt, timeout_ms=timeout_ms)
                 self._owes_purge = False
+        finally:
+            self._purge_lock.release()
 
     def clear(self) -> None:
         """Purges what SGLang has stored for these weights and this tenant, from every tier."""
         with self._purge_lock:
             self._owes_purge = True
         with self._reports.catching():
-            self._purge()
+            self._purge(self._access.transfer_timeout_ms)
         if self._owes_purge:
             logger.error("kvferry has not cleared the store yet: all calls miss until it has")
 
