@@ -2,6 +2,7 @@
 
 import random
 
+import checkpoints
 import pools
 import pytest
 import torch
@@ -84,6 +85,24 @@ def test_beside_mla_each_rank_keeps_its_own_state_and_draft(make_rank, pool):
         assert rank.backend.batch_exists_v2(keys, [trailing(name, 1)]).kv_hit_pages == 1
         assert rank.load(keys, [5], name) == [True]
         assert torch.equal(rank.page_bytes([5], name), rank.page_bytes([3], name))
+
+
+def test_pools_split_by_kind_each_find_replicas_by_their_own_head_count(
+    make_rank, client, tmp_path
+):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    shape = {"num_key_value_heads": 1, "swa_num_key_value_heads": 2, "sliding_window": 40}
+    model = checkpoints.save(tmp_path, "olmo3", layer_types=kinds, **shape)
+    builders = [pools.mha(head_num=1), pools.mha("swa", head_num=1)]
+    ranks = [make_rank(*builders, model_path=model, tp=(rank, 4)) for rank in range(4)]
+    keys = make_keys(1)
+    for name, writers in {"kv": [0, 0, 0, 0], "swa": [0, 0, 2, 2]}.items():
+        for rank in ranks:
+            assert rank.store(keys, name=name) == [True]
+        for rank, writer in zip(ranks, writers, strict=True):
+            assert rank.load(keys, [1], name) == [True]
+            assert torch.equal(rank.page_bytes([1], name), ranks[writer].page_bytes([0], name))
+    assert client.stat()["shards"] == 3
 
 
 def test_one_call_moves_several_pools_and_each_fails_alone(make_rank):

@@ -117,6 +117,19 @@ def test_a_frozen_store_is_a_miss_by_the_deadline(make_rank, store):
     eventually(lambda: rank.load(KEYS) == ALL)
 
 
+def test_a_load_that_timed_out_writes_nothing_once_the_store_answers(make_rank, store):
+    rank = make_rank(options={"timeout_ms": 200})
+    eventually(lambda: rank.store(KEYS) == ALL)
+    before = rank.page_bytes(range(4, 8))
+    store.process.send_signal(signal.SIGSTOP)
+    try:
+        assert rank.load(KEYS, range(4, 8)) == NONE
+    finally:
+        store.process.send_signal(signal.SIGCONT)
+    eventually(lambda: rank.load(KEYS, range(8, 12)) == ALL)
+    assert torch.equal(rank.page_bytes(range(4, 8)), before)
+
+
 def test_a_clear_that_the_store_missed_is_made_up_for_before_any_hit(make_rank, store):
     rank, witness = make_rank(), make_rank()
     assert rank.store(KEYS) == ALL
