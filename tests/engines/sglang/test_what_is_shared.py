@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from unittest import mock
 
 import checkpoints
 import pools
@@ -11,11 +13,14 @@ import sglang
 import torch
 from rig import make_keys
 from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.managers.scheduler_components import weight_updater as scheduler_updates
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
-from sglang.srt.runtime_context import get_context
+from sglang.srt.model_executor.weight_checker import WeightChecker
+from sglang.srt.runtime_context import get_context, process_model_config
+from sglang.srt.utils import device
 
 import kvferry
-from kvferry.sglang import _model
+from kvferry.sglang import _kernels, _model
 
 KEYS = make_keys(2)
 
@@ -44,6 +49,31 @@ def test_files_replaced_while_the_server_started_are_no_identity(make_rank, tmp_
         make_rank(model_path=str(tmp_path), started_ns=_model._process_start_ns())
 
 
+def test_a_config_edited_under_a_running_server_does_not_name_its_kv(make_rank, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "copy")
+    config = json.loads((folder / "config.json").read_text())
+    arguments = {"model_path": str(folder), "options": {"fingerprint": "a"}}
+
+    def edit_once_loaded():
+        process_model_config()
+        config["rope_parameters"]["rope_theta"] = 5e5
+        (folder / "config.json").write_text(json.dumps(config))
+        return pools.mha()()
+
+    stored(make_rank(edit_once_loaded, started_ns=time.time_ns() - 10**9, **arguments))
+    assert not hits(make_rank(**arguments))
+
+
+def test_scales_replaced_while_the_server_started_are_no_identity(make_rank, tmp_path):
+    (tmp_path / "scales.json").write_text("2")
+    with pytest.raises(kvferry.InvalidError, match="json has changed since SGLang started"):
+        make_rank(
+            options={"fingerprint": "a"},
+            later={"quantization_param_path": str(tmp_path / "scales.json")},
+            started_ns=_model._process_start_ns(),
+        )
+
+
 def test_each_setting_that_shapes_kv_is_a_miss(make_rank):
     rope = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}})
     for changes in [
@@ -52,6 +82,8 @@ def test_each_setting_that_shapes_kv_is_a_miss(make_rank):
         {"dtype": "bfloat16"},
         {"later": {"quantization": "fp8"}},
         {"later": {"load_format": "pt"}},
+        {"later": {"forward_hooks": [{"target_modules": ["*.mlp"], "hook_factory": "a:steer"}]}},
+        {"later": {"enable_hisparse": True}},
         {"options": {"tenant": "a"}},
         {"options": {"fingerprint": "step 1"}},
         {"options": {"fingerprint": "step 2"}},
@@ -73,6 +105,31 @@ def test_the_dtype_scales_and_kernels_of_8_bit_kv_count(make_rank, tmp_path):
         stored(make(quantization_param_path=str(tmp_path / "scales.json")))
 
 
+def test_whatever_picks_the_kernels_of_an_opaque_pool_counts(make_rank, monkeypatch):
+    def is_new(**later):
+        rank = make_rank(pools.mla(), pools.indexer(), later=later)
+        was_held = rank.load(KEYS, name="indexer") == [True, True]
+        assert rank.store(KEYS, name="indexer") == [True, True]
+        return not was_held
+
+    assert is_new()
+    monkeypatch.setenv("SGLANG_DSV4_SERVICE_HOST", "set by Kubernetes for a service of that name")
+    assert not is_new()
+    # Without the fused kernel, SGLang rotates the indexer's keys before it caches them.
+    monkeypatch.setenv("SGLANG_DISABLE_DSA_INDEXER_FUSION", "1")
+    assert is_new()
+    assert is_new(dsv4_attn_backend="trtllm")
+    assert is_new(linear_attn_decode_backend="flashinfer")
+    monkeypatch.setattr(device, "get_device_capability", lambda: (10, 0))
+    assert is_new()
+
+
+def test_a_diffusion_models_block_size_counts(make_rank, tmp_path):
+    for size in (4, 8):
+        (tmp_path / "blocks.yaml").write_text(f"block_size: {size}")
+        stored(make_rank(later={"dllm_algorithm_config": str(tmp_path / "blocks.yaml")}))
+
+
 def test_another_adapter_under_one_name_and_path_is_a_miss(make_rank, tmp_path):
     for weight, alpha in [(1.0, 8), (2.0, 8), (2.0, 16)]:
         weights = {"lora_A": torch.tensor(weight)}
@@ -88,6 +145,7 @@ def test_another_draft_model_is_a_miss(make_rank, tmp_path):
     for seed in (1, 2):
         checkpoints.save(tmp_path, seed=seed)
         stored(make_rank(later=later))
+    stored(make_rank(later=later | {"speculative_draft_load_format": "dummy"}))
 
 
 def test_another_release_is_a_miss_and_says_that_it_is_untested(make_rank, monkeypatch, caplog):
@@ -101,6 +159,7 @@ def test_another_release_is_a_miss_and_says_that_it_is_untested(make_rank, monke
 def test_every_setting_in_the_identity_is_one_that_sglang_has(make_rank):
     make_rank()
     lists = [_model.KV_SETTINGS, _model.KV_FILES, _model.DRAFT_SETTINGS, _model.OUTSIDE_WEIGHTS]
+    lists.append(_kernels.KERNEL_SETTINGS)
     known = get_context().resolved_server_args_dict()
     assert [name for names in lists for name in names if name not in known] == []
 
@@ -129,6 +188,33 @@ def test_even_a_failed_weight_update_ends_all_sharing(make_rank, client, caplog)
     assert rank.load(KEYS) == rank.store(make_keys(2, seed=1)) == [False, False]
     assert client.stat()["chunks"] == len(KEYS)
     assert "the weights have been updated" in caplog.text
+
+
+def test_weights_scrambled_by_sglangs_checker_end_all_sharing(make_rank):
+    rank = stored(make_rank())
+    weight = torch.zeros(8)
+    checker = mock.Mock(_model_state=lambda: [("weight", weight)])
+    WeightChecker._reset_tensors(checker)
+    assert weight.any()
+    assert rank.store(make_keys(2, seed=1)) == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("saver", "backup", "survives"),
+    [(True, False, False), (True, True, True), (False, False, True)],
+)
+def test_released_weights_are_trusted_only_if_they_come_back(
+    make_rank, monkeypatch, saver, backup, survives
+):
+    later = {"enable_memory_saver": saver, "enable_weights_cpu_backup": backup}
+    rank = stored(make_rank(later=later))
+    monkeypatch.setattr(scheduler_updates, "control_request_barrier", lambda: None)
+    monkeypatch.setattr(scheduler_updates, "control_request_all_gather_object", lambda own: [own])
+    monkeypatch.setattr(torch, "get_device_module", lambda: torch.cpu)
+    release = scheduler_updates.SchedulerWeightUpdaterManager.release_memory_occupation
+    for tag, is_trusted in [("cuda_graph", True), ("weights", survives)]:
+        assert release(mock.MagicMock(offload_tags=set()), mock.Mock(tags=[tag])).success
+        assert hits(rank) == is_trusted
 
 
 def test_clear_takes_all_pools_and_spares_other_tenants_and_weights(make_rank, client):

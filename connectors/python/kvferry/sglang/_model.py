@@ -36,10 +36,14 @@ KV_SETTINGS = (
     "enable_dsa_fp4_indexer",
     "enable_encoder_swa_bounded_replay",
     "enable_fp4_indexer",
+    "enable_hisparse",
     "enable_int8_mamba_checkpoint",
     "enable_mis",
     "enable_precise_embedding_interpolation",
     "engram_config",
+    "experts_shared_outer_loras",
+    "forward_hooks",
+    "hisparse_config",
     "indexer_kv_cache_dtype",
     "inkling2_loop_num_passes",
     "inkling2_loop_share_cache",
@@ -58,11 +62,17 @@ KV_SETTINGS = (
     "training_free_loop",
 )
 # Those that name a file whose content does.
-KV_FILES = ("decrypted_config_file", "quantization_param_path")
+KV_FILES = (
+    "decrypted_config_file",
+    "decrypted_draft_config_file",
+    "dllm_algorithm_config",
+    "quantization_param_path",
+)
 DRAFT_SETTINGS = (
     "enable_multi_layer_eagle",
     "speculative_algorithm",
     "speculative_draft_kv_cache_dtype",
+    "speculative_draft_load_format",
     "speculative_draft_model_quantization",
     "speculative_draft_sink_size",
     "speculative_draft_window_size",
@@ -109,14 +119,24 @@ def _process_start_ns() -> int:
     return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns
 
 
+def _changed_error(file: Path) -> InvalidError:
+    return InvalidError(
+        f"{file} has changed since SGLang started, so it may not hold what is in use: "
+        "start SGLang again"
+    )
+
+
+def _check_unchanged(file: Path) -> None:
+    """The hub's cache is exempt: SGLang may have downloaded the file while it started."""
+    if file.resolve().parent.name != "blobs" and file.stat().st_ctime_ns > _process_start_ns():
+        raise _changed_error(file)
+
+
 def _fingerprint_of_loaded(checkpoint: Path) -> bytes:
     """SGLang read these files some time ago, and they must still be what it read."""
     digest = fingerprint(checkpoint)
     if file := changed_since(checkpoint, _process_start_ns()):
-        raise InvalidError(
-            f"{file} has changed since SGLang started, so it may not hold the weights in use: "
-            "start SGLang again"
-        )
+        raise _changed_error(file)
     return digest
 
 
@@ -134,9 +154,12 @@ def _find_fingerprint(given: str | None) -> bytes:
 def _read_model_config() -> dict[str, Any]:
     """The file comes first: it is equal on all ranks, whereas loaders edit the parsed config."""
     try:
-        return read_config(_find_checkpoint())
-    except InvalidError:  # a GGUF file, or a model from elsewhere than a folder
+        folder = _find_checkpoint()
+        config = read_config(folder)
+        _check_unchanged(folder / "config.json")
+    except InvalidError:  # a GGUF file, a model from elsewhere than a folder, or an edited config
         return plain_json(process_model_config().hf_config.to_dict())
+    return config
 
 
 def _describe_folder(path: Path, config_name: str) -> list[str]:
@@ -145,7 +168,9 @@ def _describe_folder(path: Path, config_name: str) -> list[str]:
 
 
 def _hash_file(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    content = path.read_bytes()
+    _check_unchanged(path)
+    return hashlib.sha256(content).hexdigest()
 
 
 def _describe_adapters() -> dict[str, list[str]]:
