@@ -40,11 +40,15 @@ def checkpoint_path(model: str, revision: str | None, download_dir: str | None) 
     )
 
 
+def is_newer(file: Path, time_ns: int) -> bool:
+    """The files of the hub's cache never change, though an engine may only just have got them."""
+    return file.resolve().parent.name != "blobs" and file.stat().st_ctime_ns > time_ns
+
+
 def changed_since(checkpoint: Path, time_ns: int) -> Path | None:
-    """A weight file written after that time. Those of the hub's cache never change."""
+    """A weight file written after that time."""
     for file in checkpoint.iterdir() if checkpoint.is_dir() else [checkpoint]:
-        may_change = file.suffix in _WEIGHT_SUFFIXES and file.resolve().parent.name != "blobs"
-        if may_change and file.stat().st_ctime_ns > time_ns:
+        if file.suffix in _WEIGHT_SUFFIXES and is_newer(file, time_ns):
             return file
     return None
 

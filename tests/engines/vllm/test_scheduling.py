@@ -92,9 +92,8 @@ def test_nothing_is_stored_of_a_step_that_is_only_queued(start, store, checkpoin
 
 
 def test_a_request_waits_for_blocks_that_a_store_is_about_to_free(start, store, checkpoint):
-    engine = start(
-        checkpoint(), store, {"timeout_ms": 600_000}, max_model_len=192, num_gpu_blocks_override=16
-    )
+    pool = {"max_model_len": 192, "num_gpu_blocks_override": 16}
+    engine = start(checkpoint(), store, {"timeout_ms": 600_000}, **pool, async_scheduling=False)
     ending = engine.add(PROMPT[:HIT], greedy(1))
     growing = engine.add(make_prompt(90, 2), greedy(30))
     request = engine.request(growing)

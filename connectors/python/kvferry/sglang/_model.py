@@ -20,6 +20,7 @@ from kvferry._checkpoints import (
     changed_since,
     checkpoint_path,
     fingerprint_of_text,
+    is_newer,
     plain_json,
     read_config,
 )
@@ -127,8 +128,7 @@ def _changed_error(file: Path) -> InvalidError:
 
 
 def _check_unchanged(file: Path) -> None:
-    """The hub's cache is exempt: SGLang may have downloaded the file while it started."""
-    if file.resolve().parent.name != "blobs" and file.stat().st_ctime_ns > _process_start_ns():
+    if is_newer(file, _process_start_ns()):
         raise _changed_error(file)
 
 
