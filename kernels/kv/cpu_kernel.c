@@ -24,6 +24,8 @@ enum {
     LINE_BYTES = XXH_STRIPE_LEN,
     SEGMENT_LINES = (XXH_SECRET_DEFAULT_SIZE - LINE_BYTES) / XXH_SECRET_CONSUME_RATE,
     PREFETCH_BYTES = 4096,
+    HEAD_PREFETCH_BYTES = 2048, // for each head that is being packed
+    MOST_ABREAST = 8,
     SECOND_LEVEL_CACHE = 2, // as __builtin_prefetch names it
 };
 
@@ -36,7 +38,6 @@ struct row {
 struct rows {
     struct row items[KVF_MAX_CHUNK_TOKENS * KVF_MAX_PARTS];
     size_t count;
-    size_t lead; // how many rows make PREFETCH_BYTES
 };
 
 struct line {
@@ -46,7 +47,9 @@ struct line {
 // The stored side of a cell, and the hash of what has passed.
 struct stream {
     _Alignas(LINE_BYTES) xxh_u64 accumulators[XXH_ACC_NB];
-    const uint8_t *secret;
+    uint8_t secret[XXH_SECRET_DEFAULT_SIZE];
+    uint8_t partial[LINE_BYTES]; // of a pack: rows need not be whole lines
+    size_t filled;
     uint8_t *stored;
     size_t next_line;
     size_t line_count;
@@ -120,36 +123,31 @@ INLINE struct line take_line(struct stream *stream)
     return line;
 }
 
-// Rows need not be whole lines: `partial` gathers those that straddle two.
-INLINE void pack_rows(struct stream *stream, const struct rows *rows)
+// The rows are scattered, so the processor cannot guess the `later` one.
+INLINE void pack_row(struct stream *stream, struct row row, const uint8_t *later)
 {
-    uint8_t partial[LINE_BYTES];
-    size_t filled = 0;
-    for (size_t i = 0; i < rows->count; i++) {
-        struct row row = rows->items[i];
-        ASSERT(row.address != NULL); // a store has every block
-        // The rows are scattered, so the processor cannot guess the next ones.
-        const uint8_t *later =
-            rows->items[i + rows->lead < rows->count ? i + rows->lead : i].address;
-        for (size_t offset = 0; offset < row.size_bytes;) {
-            __builtin_prefetch(later + offset, 0, SECOND_LEVEL_CACHE);
-            if (filled == 0 && row.size_bytes - offset >= LINE_BYTES) {
-                put_line(stream, read_line(row.address + offset));
-                offset += LINE_BYTES;
-                continue;
-            }
-            size_t size = MIN(LINE_BYTES - filled, row.size_bytes - offset);
-            memcpy(partial + filled, row.address + offset, size);
-            offset += size;
-            filled = (filled + size) % LINE_BYTES;
-            if (filled == 0) {
-                put_line(stream, read_line(partial));
-            }
+    for (size_t offset = 0; offset < row.size_bytes;) {
+        __builtin_prefetch(later + offset, 0, SECOND_LEVEL_CACHE);
+        if (stream->filled == 0 && row.size_bytes - offset >= LINE_BYTES) {
+            put_line(stream, read_line(row.address + offset));
+            offset += LINE_BYTES;
+            continue;
+        }
+        size_t size = MIN(LINE_BYTES - stream->filled, row.size_bytes - offset);
+        memcpy(stream->partial + stream->filled, row.address + offset, size);
+        offset += size;
+        stream->filled = (stream->filled + size) % LINE_BYTES;
+        if (stream->filled == 0) {
+            put_line(stream, read_line(stream->partial));
         }
     }
-    for (; stream->next_line < stream->line_count; filled = 0) {
-        memset(partial + filled, 0, LINE_BYTES - filled);
-        put_line(stream, read_line(partial));
+}
+
+static void pack_padding(struct stream *stream)
+{
+    for (; stream->next_line < stream->line_count; stream->filled = 0) {
+        memset(stream->partial + stream->filled, 0, LINE_BYTES - stream->filled);
+        put_line(stream, read_line(stream->partial));
     }
 }
 
@@ -199,25 +197,63 @@ static void list_rows(const struct kv_batch *batch, const struct kv_cell *cell, 
         }
     }
     rows->count = (size_t)(next - rows->items);
-    rows->lead = divide_up(PREFETCH_BYTES, layer->entry_bytes) * layer->part_count;
 }
 
-static uint64_t move_cell(const struct kv_batch *batch, const struct kv_cell *cell,
-                          const struct rows *rows)
+INLINE void open_stream(struct stream *stream, const struct kv_batch *batch,
+                        const struct kv_cell *cell)
 {
     uint64_t raw_bytes = (uint64_t)cell->token_count * batch->layers[cell->layer].entry_bytes;
-    uint64_t stored_bytes = round_up(raw_bytes, CELL_ALIGNMENT);
-    _Alignas(LINE_BYTES) uint8_t secret[XXH_SECRET_DEFAULT_SIZE];
-    XXH3_initCustomSecret(secret, cell->seed);
-    struct stream stream = {XXH3_INIT_ACC, secret, batch->pool + cell->offset, 0,
-                            stored_bytes / LINE_BYTES};
-    if (batch->direction == KV_PACK) {
-        pack_rows(&stream, rows);
-    } else {
-        unpack_rows(&stream, rows);
+    *stream = (struct stream){.accumulators = XXH3_INIT_ACC,
+                              .stored = batch->pool + cell->offset,
+                              .line_count = round_up(raw_bytes, CELL_ALIGNMENT) / LINE_BYTES};
+    XXH3_initCustomSecret(stream->secret, cell->seed);
+}
+
+INLINE uint64_t checksum_of(const struct stream *stream)
+{
+    return XXH3_mergeAccs(stream->accumulators, stream->secret + XXH_SECRET_MERGEACCS_START,
+                          stream->line_count * LINE_BYTES * XXH_PRIME64_1);
+}
+
+// How many cells from `first` are successive heads of the same tokens and layer.
+static uint32_t count_abreast(const struct kv_batch *batch, uint32_t first)
+{
+    const struct kv_cell *cells = &batch->cells[first];
+    uint32_t count = 1;
+    while (count < MIN(MOST_ABREAST, batch->cell_count - first) &&
+           cells[count].layer == cells->layer && cells[count].first_slot == cells->first_slot &&
+           cells[count].token_count == cells->token_count &&
+           cells[count].head == cells->head + count) {
+        count++;
     }
-    return XXH3_mergeAccs(stream.accumulators, secret + XXH_SECRET_MERGEACCS_START,
-                          stored_bytes * XXH_PRIME64_1);
+    return count;
+}
+
+// A token's heads often lie side by side, and memory is faster when it is read in order.
+static void pack_abreast(const struct kv_batch *batch, uint32_t first, uint32_t count)
+{
+    const struct kv_layer *layer = &batch->layers[batch->cells[first].layer];
+    struct rows rows;
+    list_rows(batch, &batch->cells[first], &rows);
+    struct stream streams[MOST_ABREAST];
+    for (uint32_t head = 0; head < count; head++) {
+        open_stream(&streams[head], batch, &batch->cells[first + head]);
+    }
+    size_t lead = divide_up(HEAD_PREFETCH_BYTES, layer->entry_bytes) * layer->part_count;
+    for (size_t i = 0; i < rows.count; i++) {
+        struct row row = rows.items[i];
+        ASSERT(row.address != NULL); // a store has every block
+        const uint8_t *later = rows.items[i + lead < rows.count ? i + lead : i].address;
+        uint64_t stride = layer->parts[i % layer->part_count].head_stride;
+        for (uint32_t head = 0; head < count; head++) {
+            pack_row(&streams[head], (struct row){row.address + head * stride, row.size_bytes},
+                     later + head * stride);
+        }
+    }
+    for (uint32_t head = 0; head < count; head++) {
+        pack_padding(&streams[head]);
+        batch->checksums[first + head] = checksum_of(&streams[head]);
+    }
 }
 
 static void clear_rows(const struct rows *rows)
@@ -230,15 +266,28 @@ static void clear_rows(const struct rows *rows)
     }
 }
 
+static void unpack_cell(const struct kv_batch *batch, uint32_t index)
+{
+    const struct kv_cell *cell = &batch->cells[index];
+    struct rows rows;
+    list_rows(batch, cell, &rows);
+    struct stream stream;
+    open_stream(&stream, batch, cell);
+    unpack_rows(&stream, &rows);
+    batch->checksums[index] = checksum_of(&stream);
+    if (batch->checksums[index] != cell->checksum) {
+        clear_rows(&rows);
+    }
+}
+
 void KV_CPU_RUN(const struct kv_batch *batch)
 {
-    struct rows rows;
-    for (uint32_t i = 0; i < batch->cell_count; i++) {
-        const struct kv_cell *cell = &batch->cells[i];
-        list_rows(batch, cell, &rows);
-        batch->checksums[i] = move_cell(batch, cell, &rows);
-        if (batch->direction == KV_UNPACK && batch->checksums[i] != cell->checksum) {
-            clear_rows(&rows);
+    for (uint32_t i = 0, count = 1; i < batch->cell_count; i += count) {
+        if (batch->direction == KV_PACK) {
+            count = count_abreast(batch, i);
+            pack_abreast(batch, i, count);
+        } else {
+            unpack_cell(batch, i);
         }
     }
     finish_streaming();
