@@ -10,10 +10,11 @@ import pytest
 import vllm
 from checkpoints import make_prompt
 from engines import reference, transfer_config
-from vllm.config import PoolerConfig
+from vllm.config import PoolerConfig, SpeculativeConfig
 from vllm.model_executor.layers.attention import Attention, PrefillPrefixLMAttention
 
 import kvferry
+from kvferry._engines import Options
 from kvferry.vllm import _identity
 
 PROMPT = make_prompt(150)
@@ -130,3 +131,21 @@ def test_it_works_beside_another_connector(start, start_store, checkpoint):
     assert engine.scheduler.recompute_kv_load_failures
     assert engine.answer(PROMPT) == expected
     assert start(checkpoint(), stores[0]).answer(PROMPT) == expected
+
+
+def test_a_draft_model_is_known_by_its_weights(checkpoint):
+    """vLLM's CPU runner cannot speculate, so this goes no further than the config."""
+    config = vllm.EngineArgs(checkpoint(), skip_tokenizer_init=True).create_engine_config()
+
+    def describe(seed):
+        config.speculative_config = SpeculativeConfig(
+            method="draft_model",
+            model=checkpoint(seed=seed),
+            num_speculative_tokens=2,
+            target_model_config=config.model_config,
+            target_parallel_config=config.parallel_config,
+        )
+        return _identity._engine_settings(config, Options(), [])["kvferry_drafter"]
+
+    assert describe(1) == describe(1)
+    assert describe(1)["weights"] != describe(2)["weights"]
