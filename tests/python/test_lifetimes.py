@@ -2,10 +2,7 @@
 
 import copy
 import gc
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -24,22 +21,12 @@ def prompt(space):
     return kvferry.Prompt(space, range(64))
 
 
-@contextmanager
-def frozen(store):
-    store.process.send_signal(signal.SIGSTOP)
-    os.waitpid(store.process.pid, os.WUNTRACED)
-    try:
-        yield
-    finally:
-        store.process.send_signal(signal.SIGCONT)
-
-
 def test_a_dropped_transfer_ends_before_its_tensors_are_freed(store, client, space, prompt):
     layers = plain_layers()
     memory = StorageWeakRef(layers[0][0].untyped_storage())
     writer = kvferry.Client(store.socket)
     pages = kvferry.Pages(writer, space, layers)
-    with frozen(store):
+    with store.frozen():
         cycle = [pages.store(prompt, range(4)), pages, writer]
         cycle.append(cycle)
         del layers, writer, pages, cycle
@@ -79,7 +66,7 @@ def test_a_namespace_and_a_prompt_may_be_closed_early(client, space, prompt):
 
 def test_a_stalled_transfer_ends_by_deadline_cancel_or_close(store, client, space, prompt):
     pages = kvferry.Pages(client, space, plain_layers())
-    with ThreadPoolExecutor(1) as thread, frozen(store):
+    with ThreadPoolExecutor(1) as thread, store.frozen():
         late = pages.store(prompt, range(4), timeout_ms=20)
         assert late.wait(check=False) is kvferry.Status.TIMEOUT
 

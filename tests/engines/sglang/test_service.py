@@ -1,8 +1,6 @@
 """Options, eviction, metrics, and faults, none of which may raise once the backend has started."""
 
-import signal
 import tempfile
-import time
 
 import pools
 import pytest
@@ -108,12 +106,9 @@ def test_a_store_that_is_absent_or_killed_is_a_miss_until_it_is_back(make_rank, 
 def test_a_frozen_store_is_a_miss_by_the_deadline(make_rank, store):
     rank = make_rank(options={"timeout_ms": 200})
     eventually(lambda: rank.store(KEYS) == ALL)
-    store.process.send_signal(signal.SIGSTOP)
-    try:
+    with store.frozen():
         eventually(lambda: rank.backend.batch_exists(KEYS) == 0)
         assert_only_misses(rank)
-    finally:
-        store.process.send_signal(signal.SIGCONT)
     eventually(lambda: rank.load(KEYS) == ALL)
 
 
@@ -121,11 +116,8 @@ def test_a_load_that_timed_out_writes_nothing_once_the_store_answers(make_rank, 
     rank = make_rank(options={"timeout_ms": 200})
     eventually(lambda: rank.store(KEYS) == ALL)
     before = rank.page_bytes(range(4, 8))
-    store.process.send_signal(signal.SIGSTOP)
-    try:
+    with store.frozen():
         assert rank.load(KEYS, range(4, 8)) == NONE
-    finally:
-        store.process.send_signal(signal.SIGCONT)
     eventually(lambda: rank.load(KEYS, range(8, 12)) == ALL)
     assert torch.equal(rank.page_bytes(range(4, 8)), before)
 
@@ -146,17 +138,20 @@ def test_a_clear_that_the_store_missed_is_made_up_for_before_any_hit(make_rank, 
     assert rank.store(KEYS) == ALL
 
 
-def test_a_lookup_keeps_its_own_deadline_while_a_clear_is_owed(make_rank, store):
+def test_a_lookup_keeps_its_own_deadline_while_a_clear_is_owed(make_rank, store, monkeypatch):
     rank = make_rank(options={"timeout_ms": 4000})
     assert rank.store(KEYS) == ALL
-    store.process.send_signal(signal.SIGSTOP)
-    try:
+    purge, deadlines_ms = kvferry.Client.purge, []
+
+    def note_deadline(client, **arguments):
+        deadlines_ms.append(arguments["timeout_ms"])
+        return purge(client, **arguments)
+
+    with store.frozen():
         rank.backend.clear()
-        started_at = time.monotonic()
+        monkeypatch.setattr(kvferry.Client, "purge", note_deadline)
         assert rank.backend.batch_exists(KEYS) == 0
-        assert time.monotonic() - started_at < 3
-    finally:
-        store.process.send_signal(signal.SIGCONT)
+    assert deadlines_ms == [1000]
     eventually(lambda: rank.store(KEYS) == ALL)
 
 
