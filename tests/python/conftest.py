@@ -1,12 +1,12 @@
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import kvferry
-from support import Store
+from store_fixtures import folder as folder
+from store_fixtures import store as store
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("KVFERRY_SOCKET", None)
@@ -25,21 +25,6 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     return torch.device(request.param)
-
-
-@pytest.fixture
-def folder():
-    """Short enough for a socket's path, which pytest's own folders may not be."""
-    with tempfile.TemporaryDirectory(prefix="kvf-") as path:
-        yield Path(path)
-
-
-@pytest.fixture
-def store(folder):
-    store = Store(folder)
-    store.start()
-    yield store
-    store.stop()
 
 
 @pytest.fixture

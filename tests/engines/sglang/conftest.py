@@ -1,6 +1,3 @@
-import tempfile
-from pathlib import Path
-
 import on_cpu  # noqa: F401
 import pytest
 
@@ -9,22 +6,8 @@ import checkpoints
 from rig import Rank
 
 import kvferry
-from support import Store
-
-
-@pytest.fixture
-def folder():
-    """Short enough for a socket's path, which pytest's own folders may not be."""
-    with tempfile.TemporaryDirectory(prefix="kvf-") as path:
-        yield Path(path)
-
-
-@pytest.fixture
-def store(folder):
-    store = Store(folder)
-    store.start()
-    yield store
-    store.stop()
+from store_fixtures import folder as folder
+from store_fixtures import store as store
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
 import contextlib
 import functools
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch_platform
@@ -13,14 +11,8 @@ os.environ.pop("KVFERRY_SOCKET", None)
 import checkpoints  # noqa: E402
 from engines import Engine, engine_arguments  # noqa: E402
 
+from store_fixtures import folder as folder  # noqa: E402
 from support import Store  # noqa: E402
-
-
-@pytest.fixture
-def folder():
-    """Short enough for a socket's path, which pytest's own folders may not be."""
-    with tempfile.TemporaryDirectory(prefix="kvf-") as path:
-        yield Path(path)
 
 
 @pytest.fixture
