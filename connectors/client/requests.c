@@ -32,7 +32,7 @@ kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_param
     struct hold_request head = {own.id, chunk_count, own.lease_ms};
     struct buffer request = {0};
     BUFFER_PUSH(&request, head);
-    kvf_status status = prompt_list_keys(prompt, 1, own.end_token, &request);
+    kvf_status status = prompt_list_keys(prompt, own.end_token, &request);
     if (status != KVF_OK) {
         buffer_free(&request);
         return status;

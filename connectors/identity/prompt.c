@@ -234,15 +234,13 @@ kvf_status kvf_prompt_key(kvf_prompt *prompt, uint32_t end_token, kvf_digest *ke
     return KVF_OK;
 }
 
-kvf_status prompt_list_keys(kvf_prompt *prompt, uint32_t first_chunk, uint32_t end_token,
-                            struct buffer *keys)
+kvf_status prompt_list_keys(kvf_prompt *prompt, uint32_t end_token, struct buffer *keys)
 {
     kvf_digest last;
     TRY(kvf_prompt_key(prompt, end_token, &last));
     size_t chunk_count = divide_up(end_token, prompt->space->shape.chunk_tokens);
-    ASSERT(first_chunk <= chunk_count);
-    buffer_append(keys, (const kvf_digest *)prompt->keys.data + first_chunk,
-                  (chunk_count - first_chunk) * sizeof last);
+    ASSERT(chunk_count > 0);
+    buffer_append(keys, (const kvf_digest *)prompt->keys.data + 1, (chunk_count - 1) * sizeof last);
     BUFFER_PUSH(keys, last);
     return keys->failed ? FAIL_NO_MEMORY() : KVF_OK;
 }

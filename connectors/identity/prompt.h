@@ -19,9 +19,8 @@ struct kvf_prompt {
 // used. NULL for lack of memory.
 const kvf_digest *prompt_chain(kvf_prompt *prompt, uint32_t chunk_count);
 
-// Appends the keys of the chunks from number `first_chunk` up to `end_token`, after their parent's.
-kvf_status prompt_list_keys(kvf_prompt *prompt, uint32_t first_chunk, uint32_t end_token,
-                            struct buffer *keys);
+// Appends the keys of the chunks up to `end_token`, which is above 0.
+kvf_status prompt_list_keys(kvf_prompt *prompt, uint32_t end_token, struct buffer *keys);
 
 // Notes that a chunk ends at `end_token`: if that is a tail, a later store may supersede it.
 void prompt_note_end(kvf_prompt *prompt, uint32_t end_token);

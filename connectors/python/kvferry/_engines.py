@@ -29,8 +29,8 @@ _STORE_FLAGS = (
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number above 0"}
 
 
-def _option(kind: type) -> Any:
-    return field(default=None, metadata={"kind": kind})
+def _option(kind: type, default: object = None) -> Any:
+    return field(default=default, metadata={"kind": kind})
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Options:
     embed: bool | None = _option(bool)
     fingerprint: str | None = _option(str)
     tenant: str | None = _option(str)
-    timeout_ms: int | None = _option(int)
+    timeout_ms: int = _option(int, 10_000)
     chunk_tokens: int | None = _option(int)
     host_threads: int | None = _option(int)
     staging_bytes: int | None = _option(int)

@@ -28,7 +28,7 @@ from kvferry._log import logger
 from kvferry.sglang._layouts import describe
 from kvferry.sglang._model import Model
 from kvferry.sglang._namespaces import make_namespace
-from kvferry.sglang._options import DEFAULT_TIMEOUT_MS, LOOKUP_TIMEOUT_MS, read_options
+from kvferry.sglang._options import LOOKUP_TIMEOUT_MS, read_options
 from kvferry.sglang._pool import Access, StoredPool
 from kvferry.sglang._ranks import check_parallelism, find_share, spans_nodes
 from kvferry.sglang._reports import Reports
@@ -58,14 +58,13 @@ class KVFerryStorage(HiCacheStorage):
         self._purge_lock = threading.Lock()
         self._owes_purge = False
         self._has_stored = False
-        timeout_ms = options.timeout_ms or DEFAULT_TIMEOUT_MS
         self._access = Access(
             options.connect(),
             options.tenant,
             # One purge then takes every pool and stage, and spares other tenants and engines.
             salt=f"sglang {self._model.fingerprint.hex()}",
-            lookup_timeout_ms=min(timeout_ms, LOOKUP_TIMEOUT_MS),
-            transfer_timeout_ms=timeout_ms,
+            lookup_timeout_ms=min(options.timeout_ms, LOOKUP_TIMEOUT_MS),
+            transfer_timeout_ms=options.timeout_ms,
         )
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from kvferry._engines import Options
 from kvferry._errors import InvalidError
 
-DEFAULT_TIMEOUT_MS = 10_000
 LOOKUP_TIMEOUT_MS = 1_000
 _MAX_TIMEOUT_MS = 50_000  # SGLang fails a rank whose storage threads take a minute to stop
 
@@ -33,7 +32,7 @@ def read_options(extra_config: dict[str, Any]) -> Options:
             "kvferry's options chunk_tokens and staging_bytes do not apply to SGLang, where a "
             "chunk is a page in host memory: see --page-size"
         )
-    if (options.timeout_ms or 0) > _MAX_TIMEOUT_MS:
+    if options.timeout_ms > _MAX_TIMEOUT_MS:
         raise InvalidError(f"kvferry's option 'timeout_ms' must be at most {_MAX_TIMEOUT_MS}")
     # SGLang reads this once the backend exists, to choose the calls that copy nothing.
     if not extra_config.setdefault("interface_v1", 1):

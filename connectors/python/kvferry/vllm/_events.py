@@ -69,13 +69,13 @@ class Advertiser:
 
     def retract_all(self) -> None:
         self._noted.clear()
-        self._remove([chunk for chunk in self._chunks.values() if chunk.parent is None])
+        self._remove_all()
 
     def take_events(self) -> list[Any]:
         # Changes are read before the lookups, so one that follows a lookup is never passed over.
         for change in self._client.take_changes():
             if change.key is None:
-                self._remove([chunk for chunk in self._chunks.values() if chunk.parent is None])
+                self._remove_all()
             elif (chunk := self._chunks.get(change.key)) is None:
                 continue
             elif change.tier is Tier.NONE:
@@ -180,6 +180,9 @@ class Advertiser:
                 break
             lost = parent
         return lost
+
+    def _remove_all(self) -> None:
+        self._remove([chunk for chunk in self._chunks.values() if chunk.parent is None])
 
     def _remove(self, chunks: list[_Chunk]) -> None:
         """With all that follows them, which no lookup can reach any more."""

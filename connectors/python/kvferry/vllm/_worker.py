@@ -14,8 +14,6 @@ from kvferry.vllm._layout import RankLayout
 from kvferry.vllm._messages import Identity, Job, Outcome, Report, Step, WeightChange
 from kvferry.vllm._weights import WeightLog
 
-DEFAULT_TIMEOUT_MS = 10_000
-
 
 @dataclass(slots=True)
 class EndedLoads:
@@ -33,7 +31,6 @@ class Worker:
         self._layout = layout
         self._stage = stage
         self._weights = weights
-        self._timeout_ms = options.timeout_ms or DEFAULT_TIMEOUT_MS
         self._identity: Identity | None = None
         self._weights_since_step = 0
         self._namespace: Namespace | None = None
@@ -127,14 +124,14 @@ class Worker:
                 first_token=job.first_token,
                 end_token=job.end_token,
                 stored_tokens=job.stored_tokens,
-                timeout_ms=self._timeout_ms,
+                timeout_ms=self._options.timeout_ms,
             )
         return self._pages.store(
             prompt,
             *tables,
             first_token=job.first_token,
             end_token=job.end_token,
-            timeout_ms=self._timeout_ms,
+            timeout_ms=self._options.timeout_ms,
         )
 
     def _end(self, job: Job, status: Status, done_token: int, seconds: float = 0.0) -> None:
