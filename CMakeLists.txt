@@ -42,7 +42,8 @@ if(NOT LIBRARIES_FOUND)
 endif()
 
 # Everything in libkvferry, as objects, so that the command and the tests can reach its insides.
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS base/*.c kernels/*.c kvstore/*.c connectors/*.c)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS base/*.c kernels/kv/*.c kvstore/*.c
+     connectors/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/cpu_kernel\\.c$")
 add_library(kvferry_objects OBJECT ${library_sources})
 target_link_libraries(kvferry_objects PUBLIC PkgConfig::LIBRARIES Threads::Threads ${CMAKE_DL_LIBS})
@@ -68,10 +69,14 @@ add_library(kvferry SHARED ${library_objects})
 target_link_libraries(kvferry PRIVATE PkgConfig::LIBRARIES Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(kvferry PRIVATE LINKER:-z,nodelete)
 
+include(cmake/engine.cmake)
+
 file(GLOB_RECURSE tool_sources CONFIGURE_DEPENDS tools/*.c)
-add_executable(kvferry_command ${tool_sources})
+add_library(kvferry_tools OBJECT ${tool_sources})
+target_link_libraries(kvferry_tools PUBLIC kvferry_engine)
+add_executable(kvferry_command)
 set_target_properties(kvferry_command PROPERTIES OUTPUT_NAME kvferry)
-target_link_libraries(kvferry_command PRIVATE kvferry_insides)
+target_link_libraries(kvferry_command PRIVATE kvferry_tools)
 
 set(installed_targets kvferry kvferry_command)
 include(cmake/cuda.cmake)

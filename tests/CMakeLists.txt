@@ -2,13 +2,13 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 add_compile_options(-Wno-unused-parameter) # cmocka passes every test a state
 
 # `kvferry` with faults that a test can switch on: see support/faults.h.
-add_executable(faulty_kvferry ${tool_sources} support/faults.c)
-target_link_libraries(faulty_kvferry PRIVATE kvferry_insides)
+add_executable(faulty_kvferry support/faults.c)
+target_link_libraries(faulty_kvferry PRIVATE kvferry_tools)
 target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--wrap=fdatasync)
 
 add_library(test_support STATIC support/drive_fixture.c support/harness.c support/oracle.c
                                 support/raw_client.c ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
-target_link_libraries(test_support PUBLIC kvferry_insides PkgConfig::CMOCKA)
+target_link_libraries(test_support PUBLIC kvferry_engine PkgConfig::CMOCKA)
 
 # These run a second time with their pages on a GPU, or report a skip.
 set(gpu_tests kernels layouts pinning transfers)
@@ -28,6 +28,14 @@ foreach(source ${sources})
     add_test(NAME ${name}_on_gpu COMMAND test_${name} gpu)
     set_tests_properties(${name}_on_gpu PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77 LABELS gpu)
   endif()
+endforeach()
+
+# Programs that show a part of the engine to the Python tests, which hold it against transformers.
+file(GLOB sources CONFIGURE_DEPENDS probes/*.c)
+foreach(source ${sources})
+  cmake_path(GET source STEM name)
+  add_executable(probe_${name} ${source})
+  target_link_libraries(probe_${name} PRIVATE kvferry_engine)
 endforeach()
 
 target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)

@@ -1,0 +1,200 @@
+// All the arithmetic of a model, as one table of functions that each kind of device fills.
+//
+// One thread at a time drives a device. Calls that return nothing queue their work, in order; the
+// first failure among them is kept, and `wait` returns it. Pointers are to the device's memory
+// unless they are named `host`. Activations are dense rows in the device's `activation_dtype`.
+#ifndef KVFERRY_KERNELS_MODEL_OPS_H
+#define KVFERRY_KERNELS_MODEL_OPS_H
+
+#include "base/module.h"
+#include "kernels/model/dtype.h"
+
+enum {
+    WIDTH_MULTIPLE = 8, // of every width and head size, but for the vocabulary
+    MAX_HEAD_DIM = 256,
+    MAX_WEIGHT_PARTS = 3,
+    MAX_TOP_LOGPROBS = 20,
+    MARK_COUNT = 2,
+    NO_SLOT = -1,
+};
+
+// What a device sizes its scratch memory by.
+struct device_params {
+    enum dtype dtype;      // of the KV; on a GPU, of weights and activations too
+    uint32_t thread_count; // on the CPU
+    uint32_t max_rows;     // in a batch
+    uint32_t max_sequences;
+    uint32_t max_draws;
+    uint32_t max_width; // of the input to a linear layer
+    uint32_t head_count;
+    uint32_t head_dim;
+    uint32_t vocabulary_size;
+};
+
+struct device_facts {
+    char name[256];
+    kvf_memory memory;
+    enum dtype activation_dtype;
+    uint64_t free_bytes; // now
+};
+
+// Rows of a matrix in host memory that outlives the device. It need not be aligned.
+struct weight_part {
+    const void *host_values; // NULL: value i is mean + spread * (2 * noise_uniform(seed, i) - 1)
+    enum dtype dtype;
+    uint32_t row_count;
+    uint32_t column_count; // the same in all parts of a weight
+    uint64_t row_stride;   // in values
+    uint64_t seed;
+    float mean;
+    float spread;
+};
+
+// A token to compute.
+struct batch_row {
+    int32_t token; // below 0: the token of draw number -1 - token of the step before
+    uint32_t position;
+    int32_t slot; // block * block_tokens + place in the block; NO_SLOT in padding
+};
+
+// Its rows are the last `row_count` of its `token_count` tokens. Padding has one row and no tokens.
+struct batch_sequence {
+    uint32_t first_row;
+    uint32_t row_count;
+    uint32_t token_count;
+    uint32_t first_block; // where its table begins in the batch's `blocks`
+};
+
+struct batch {
+    const struct batch_row *rows;
+    const struct batch_sequence *sequences; // in the order of their rows
+    const int32_t *blocks;
+    uint32_t row_count;
+    uint32_t sequence_count;
+    uint32_t single_count; // this many sequences come first and have one row each
+    uint32_t most_rows;    // of any sequence
+};
+
+struct attention_shape {
+    uint32_t head_count;
+    uint32_t kv_head_count;
+    uint32_t head_dim;
+    uint32_t block_tokens;  // a power of two
+    uint32_t window_tokens; // a token sees itself and window_tokens - 1 before; 0: all before
+    float scale;            // of the scores
+};
+
+// A logit above 0 is divided by `divisor`, any other is multiplied, and then `bias` is added.
+struct logit_change {
+    uint32_t token; // at most once in a draw
+    float divisor;
+    float bias; // may be -INFINITY
+};
+
+// After the changes the logits are divided by the temperature. top_k, then top_p, then min_p each
+// keep the likeliest tokens of those left, and all that tie with the last one kept. The winner has
+// the largest sum of that logit and noise_gumbel(seed, token); among equals, the lowest id.
+// A logit that is NaN counts as -INFINITY, so that the token is always in the vocabulary.
+struct draw {
+    uint64_t seed;
+    float temperature; // 0 takes the largest logit
+    float top_p;       // 1 keeps all
+    float min_p;       // 0 keeps all
+    uint32_t top_k;    // 0 keeps all
+    uint32_t first_change;
+    uint32_t change_count;
+    uint32_t wants_logprob;
+    uint32_t top_count; // 0 unless it wants the logprob
+};
+
+// Log-probabilities are the model's own, before changes and temperature.
+struct drawn {
+    uint32_t token;
+    float logprob;
+    uint32_t top_tokens[MAX_TOP_LOGPROBS]; // likeliest first; among equals, the lowest id
+    float top_logprobs[MAX_TOP_LOGPROBS];
+};
+
+struct device;
+struct weight;
+struct graph;
+
+// Memory, weights and graphs are freed when their device is closed.
+struct model_ops {
+    struct module_header header;
+
+    // Why this thread's last call failed.
+    const char *(*last_error)(void);
+
+    // KVF_UNAVAILABLE says that there is no such device here.
+    kvf_status (*open)(const struct device_params *params, struct device **device);
+    void (*close)(struct device *device);
+    void (*describe)(struct device *device, struct device_facts *facts);
+
+    // Aligned to 256 bytes, with any content. `upload` and `download` take only this host memory.
+    kvf_status (*allocate)(struct device *device, uint64_t size_bytes, void **memory);
+    kvf_status (*allocate_host)(struct device *device, uint64_t size_bytes, void **host_memory);
+    void (*upload)(struct device *device, void *to, const void *host_from, uint64_t size_bytes);
+    void (*download)(struct device *device, void *host_to, const void *from, uint64_t size_bytes);
+
+    // The rows of the parts, one under the other. A vector is one column.
+    kvf_status (*weight_create)(struct device *device, const struct weight_part *parts,
+                                uint32_t part_count, const struct weight **weight);
+
+    // Names the work queued so far, and waits for it.
+    void (*mark)(struct device *device, uint32_t mark);
+    kvf_status (*wait)(struct device *device, uint32_t mark);
+
+    // Records the calls between them in place of running them. NULL where that gains nothing.
+    // A graph of single rows serves for any content of the batch's arrays.
+    void (*graph_begin)(struct device *device);
+    kvf_status (*graph_end)(struct device *device, struct graph **graph);
+    void (*graph_launch)(struct device *device, struct graph *graph);
+
+    // out[row] = table[token]
+    void (*embed)(struct device *device, const struct batch *batch, const struct weight *table,
+                  const struct drawn *previous, void *out);
+
+    // angles[row] = scale * (cos, then sin) of the float product of position and each frequency
+    void (*rope_angles)(struct device *device, const struct batch *batch, const float *frequencies,
+                        uint32_t frequency_count, float scale, float *angles);
+
+    // residual += addend, unless that is NULL; out = weight * residual / rms(residual)
+    void (*add_norm)(struct device *device, void *residual, const void *addend,
+                     const struct weight *weight, float epsilon, uint32_t row_count, void *out);
+
+    // out = in * transpose(weight) + bias, which may be NULL
+    void (*linear)(struct device *device, const void *in, const struct weight *weight,
+                   const struct weight *bias, uint32_t row_count, void *out);
+
+    // A row of `qkv` is its query heads, key heads and value heads. Each query and key is normed,
+    // if there are norms, and its halves are rotated. Queries stay in place, and keys and values
+    // go to `pages`, which are [block][kv head][token][key, value][head_dim] in the KV's dtype.
+    void (*rope_write)(struct device *device, const struct batch *batch,
+                       const struct attention_shape *shape, const float *angles,
+                       const struct weight *query_norm, const struct weight *key_norm,
+                       float epsilon, void *qkv, void *pages);
+
+    // Causal attention into rows of [head][head_dim]; zeros for padding. What the pages hold
+    // outside a sequence's tokens, NaN included, has no effect.
+    void (*attend)(struct device *device, const struct batch *batch,
+                   const struct attention_shape *shape, const void *qkv, const void *pages,
+                   void *out);
+
+    // A row of `gate_up` is two halves of `width`: out = silu(gate) * up
+    void (*gate)(struct device *device, const void *gate_up, uint32_t width, uint32_t row_count,
+                 void *out);
+
+    // logits[i] = in[rows[i]] * transpose(weight), for at most `max_draws` rows
+    void (*logits)(struct device *device, const void *in, const uint32_t *rows, uint32_t count,
+                   const struct weight *weight, float *logits);
+
+    // One draw from each row of `logits`, which it may overwrite.
+    void (*sample)(struct device *device, float *logits, const struct draw *draws, uint32_t count,
+                   const struct logit_change *changes, struct drawn *drawn);
+};
+
+// The CPU's table. CUDA's is that of the module "model_cuda".
+const struct model_ops *model_ops_for_cpu(void);
+
+#endif
