@@ -38,5 +38,6 @@ foreach(source ${sources})
   target_link_libraries(probe_${name} PRIVATE kvferry_engine)
 endforeach()
 
+target_sources(test_scheduler PRIVATE support/toy_engine.c)
 target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
 target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)

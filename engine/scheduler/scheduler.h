@@ -1,0 +1,118 @@
+// Decides what each step computes. It knows no model, device, store, clock or thread.
+//
+// A round is scheduler_admit and then scheduler_plan. One step may be in flight meanwhile, and
+// steps complete in the order in which they were planned.
+#ifndef KVFERRY_ENGINE_SCHEDULER_SCHEDULER_H
+#define KVFERRY_ENGINE_SCHEDULER_SCHEDULER_H
+
+#include "engine/scheduler/sequence.h"
+
+// None of these may call the scheduler. Without tiers, `restore` and `save` are NULL; each returns
+// whether it began, and is then answered once, when nothing can touch the blocks any more.
+struct scheduler_hooks {
+    void *context;
+
+    // Fills the blocks from planned_count on, short of the last token: see scheduler_restored.
+    bool (*restore)(void *context, struct sequence *sequence);
+
+    // Keeps the KV from saved_count up to `end_token`: see scheduler_saved.
+    bool (*save)(void *context, struct sequence *sequence, uint32_t end_token);
+
+    // A token, or the end, or both.
+    void (*emit)(void *context, struct sequence *sequence, const struct drawn *drawn,
+                 enum finish finish);
+
+    // The scheduler is done with an ended sequence.
+    void (*forget)(void *context, struct sequence *sequence);
+};
+
+struct scheduler_params {
+    uint32_t block_count;
+    uint32_t max_sequences;
+    uint32_t max_rows;
+    uint32_t max_drafts; // for a sequence in a step
+    uint32_t chunk_tokens;
+    bool ignores_priority;
+    struct scheduler_hooks hooks;
+};
+
+// One sequence's share of a step. Its last `draw_count` rows are each followed by a draw.
+struct work {
+    struct sequence *sequence;
+    uint32_t first_token;
+    uint32_t row_count;
+    uint32_t first_draw;
+    uint32_t draw_count;
+    int32_t input_draw; // of the step before, which gives its one token; or NO_DRAW
+};
+
+struct schedule {
+    struct work *works; // the caller's, with room for max_sequences
+    uint32_t work_count;
+    uint32_t row_count;
+    uint32_t draw_count;
+};
+
+struct scheduler_counts {
+    uint64_t steps;
+    uint64_t rows;
+    uint64_t prompt_tokens;
+    uint64_t device_tokens;
+    uint64_t ram_tokens;
+    uint64_t disk_tokens;
+    uint64_t generated_tokens;
+    uint64_t drafted_tokens;
+    uint64_t accepted_tokens;
+    uint64_t preemptions;
+    uint64_t resumed_tokens; // restored from the tiers after a preemption
+};
+
+TAILQ_HEAD(sequence_queue, sequence);
+
+struct scheduler {
+    struct scheduler_params params;
+    struct block_pool pool;
+    struct sequence_queue waiting; // both best first
+    struct sequence_queue active;
+    uint32_t waiting_count;
+    uint32_t active_count;
+    uint32_t leaving_count; // preempted or ended, and still holding blocks
+    bool is_starved;        // this round, a sequence waited for the blocks of those
+    uint64_t arrivals;
+    struct scheduler_counts counts;
+};
+
+kvf_status scheduler_open(struct scheduler *scheduler, const struct scheduler_params *params);
+void scheduler_close(struct scheduler *scheduler);
+
+// All the tokens that it may come to have must fit in the pool.
+void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
+
+// Does nothing to one that has ended.
+void scheduler_abort(struct scheduler *scheduler, struct sequence *sequence, enum finish finish);
+void scheduler_abort_all(struct scheduler *scheduler, enum finish finish);
+
+// Gives blocks to waiting sequences, and asks the tiers for their KV.
+void scheduler_admit(struct scheduler *scheduler);
+
+// False while the result of the step in flight is needed to plan the next.
+bool scheduler_can_plan(const struct scheduler *scheduler);
+
+// A step that has any work must be run.
+void scheduler_plan(struct scheduler *scheduler, struct schedule *step);
+
+// `drawn` is NULL if the step failed, and then no later step may succeed.
+void scheduler_complete(struct scheduler *scheduler, const struct schedule *step,
+                        const struct drawn *drawn);
+
+struct restored {
+    uint32_t end_token;  // the blocks hold KV up to here, if that is past planned_count
+    uint32_t disk_count; // of the tokens that were loaded
+    uint32_t held_count; // tokens that the tiers need not be offered
+};
+
+void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
+                        struct restored restored);
+void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence);
+
+#endif

@@ -1,0 +1,83 @@
+// One job's tokens, and the blocks that hold their KV.
+#ifndef KVFERRY_ENGINE_SCHEDULER_SEQUENCE_H
+#define KVFERRY_ENGINE_SCHEDULER_SEQUENCE_H
+
+#include "engine/engine.h"
+#include "engine/scheduler/blocks.h"
+
+enum sequence_state {
+    SEQUENCE_WAITING,   // new or preempted
+    SEQUENCE_RESTORING, // has its blocks, and the tiers are filling them
+    SEQUENCE_RUNNING,
+    SEQUENCE_ENDED,
+};
+
+enum {
+    NO_DRAW = -1
+};
+
+struct sequence {
+    // Fixed when it is made.
+    struct sampling sampling;
+    struct token_bias *biases;
+    uint32_t bias_count;
+    uint32_t *stop_tokens;
+    uint32_t stop_token_count;
+    uint32_t prompt_count;
+    uint32_t least_count; // of tokens, the prompt's included, before a stop token may come
+    uint32_t most_count;
+    uint32_t block_tokens;
+    int32_t priority;
+
+    TAILQ_ENTRY(sequence) link;
+    enum sequence_state state;
+    uint64_t arrival;
+    uint32_t *tokens; // drafts lie behind them
+    uint32_t token_count;
+    int32_t awaited_draw; // in the step in flight, of its next token
+
+    uint32_t planned_count;  // tokens with KV once the steps in flight are over
+    uint32_t computed_count; // tokens with KV now
+    uint32_t saved_count;    // tokens that the tiers have, or were offered
+    struct cached_tokens cached;
+
+    int32_t *blocks;
+    uint32_t block_count;
+    uint32_t published_count; // of its blocks
+    kvf_digest *keys;         // the chain's root, and then one for each full block
+    uint32_t key_count;
+
+    // Its blocks stay its own while any of these can touch them.
+    uint32_t step_count;
+    uint32_t transfer_count;
+};
+
+// `eos` joins the stop tokens, unless the job ignores it. Free it whatever is returned.
+kvf_status sequence_init(struct sequence *sequence, const struct job_params *params,
+                         const uint32_t *eos, uint32_t eos_count, uint32_t block_tokens);
+void sequence_free(struct sequence *sequence);
+
+// Whether a draw depends on which tokens came before, so that they must be known to plan it.
+bool sequence_has_penalties(const struct sequence *sequence);
+
+// Adds a token, and says whether that ends the sequence.
+enum finish sequence_append(struct sequence *sequence, uint32_t token);
+
+// Guesses up to `most` next tokens from what followed the same words before, and returns how many.
+uint32_t sequence_draft(struct sequence *sequence, uint32_t most);
+
+// How many free blocks a sequence with none would take, shared ones included, for all its tokens.
+uint32_t sequence_blocks_wanted(struct sequence *sequence, const struct block_pool *pool);
+
+// Moves on over the blocks that the pool holds already, short of the last token.
+void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool);
+
+// Takes blocks until `token_count` tokens fit, or none is free. Returns how many tokens fit.
+uint32_t sequence_grow(struct sequence *sequence, struct block_pool *pool, uint32_t token_count);
+
+// Publishes the full blocks of known tokens, planned ones too: steps run in order, and within a
+// step all KV of a layer is written before any is read.
+void sequence_publish(struct sequence *sequence, struct block_pool *pool);
+void sequence_release(struct sequence *sequence, struct block_pool *pool);
+
+#endif

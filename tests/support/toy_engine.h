@@ -1,0 +1,81 @@
+// A scheduler with a toy device and toy tiers around it, all driven by one seed.
+//
+// A token's "KV" is a hash of the salt and of every token up to it. The device checks each that it
+// reads, and the tiers each that they save, so a wrong, early or reused block fails the test.
+#ifndef KVFERRY_TESTS_SUPPORT_TOY_ENGINE_H
+#define KVFERRY_TESTS_SUPPORT_TOY_ENGINE_H
+
+#include "engine/scheduler/scheduler.h"
+
+enum {
+    TOY_BLOCK_TOKENS = 4,
+    TOY_CHUNK_TOKENS = 8,
+    TOY_VOCABULARY = 5,
+    TOY_MAX_TOKENS = 96,
+    TOY_MAX_BLOCKS = 128,
+    TOY_MAX_JOBS = 48,
+    TOY_STORE_PLACES = 1 << 14,
+};
+
+struct toy_job {
+    struct sequence sequence;
+    uint64_t salt_hash;
+    uint32_t expected[TOY_MAX_TOKENS]; // the prompt, and the answer that it must get
+    uint32_t expected_count;
+    uint32_t seen_count; // of those
+    enum finish finish;
+    struct cached_tokens cached;
+    uint32_t end_rank; // how many jobs ended before it
+    bool is_forgotten;
+};
+
+struct toy_step {
+    struct schedule schedule;
+    struct work works[TOY_MAX_JOBS];
+    struct drawn drawn[TOY_MAX_TOKENS];
+};
+
+struct toy_transfer {
+    struct toy_job *job;
+    uint32_t end_token; // 0 for a restore
+};
+
+struct toy {
+    // Set these before toy_open.
+    struct scheduler_params params;
+    uint64_t seed;
+    bool has_tiers;
+    bool plans_ahead;
+    uint32_t failure_percent; // of transfers
+
+    uint32_t delay_percent; // the chance that a transfer is still going after a round
+
+    struct scheduler scheduler;
+    struct toy_job jobs[TOY_MAX_JOBS];
+    uint32_t job_count;
+    uint32_t ended_count;
+    struct toy_step steps[2];
+    uint64_t launched_count;
+    uint64_t completed_count;
+    uint64_t ahead_count; // of rows whose token was still being drawn
+    uint64_t draw_count;
+    uint64_t pages[TOY_MAX_BLOCKS * TOY_BLOCK_TOKENS];
+    uint64_t store[TOY_STORE_PLACES];
+    struct buffer transfers; // struct toy_transfer
+};
+
+void toy_open(struct toy *toy);
+
+// Checks that every job was forgotten and every block is free.
+void toy_close(struct toy *toy);
+uint32_t toy_random(struct toy *toy, uint32_t below);
+
+// Prompts of one `text` begin alike. Only the counts, salt, priority, stop tokens and sampling of
+// `params` are read.
+struct toy_job *toy_submit(struct toy *toy, uint32_t text, struct job_params params);
+
+// Returns the step that it launched, which may have no work.
+const struct schedule *toy_round(struct toy *toy);
+void toy_run_until_idle(struct toy *toy);
+
+#endif

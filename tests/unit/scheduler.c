@@ -1,0 +1,242 @@
+// The scheduler, without a model. The toy engine checks every token and every block on the way.
+#include "tests/support/harness.h"
+#include "tests/support/toy_engine.h"
+
+enum {
+    SEEDS = 1500,
+    NEVER = 100, // as a delay: the transfers hang
+};
+
+#define JOB(prompt, answer, ...)                                                                   \
+    ((struct job_params){.token_count = (prompt), .max_tokens = (answer), __VA_ARGS__})
+
+static struct toy toy;
+
+static void start(uint32_t block_count, uint32_t max_sequences, uint32_t max_rows, bool has_tiers)
+{
+    toy = (struct toy){.params = {block_count, max_sequences, max_rows}, .has_tiers = has_tiers};
+    toy_open(&toy);
+}
+
+static void finish(void)
+{
+    toy.delay_percent = 0;
+    toy_run_until_idle(&toy);
+    toy_close(&toy);
+}
+
+static struct toy_job *run_alone(uint32_t text, struct job_params params)
+{
+    struct toy_job *job = toy_submit(&toy, text, params);
+    toy_run_until_idle(&toy);
+    return job;
+}
+
+static void a_long_prompt_goes_in_chunks_beside_the_decodes(void **state)
+{
+    start(64, 4, 16, false);
+    toy_submit(&toy, 0, JOB(3, 20));
+    toy_round(&toy);
+    toy_submit(&toy, 1, JOB(40, 5));
+    static const uint32_t rows[] = {16, 16, 11, 2};
+    static const uint32_t draws[] = {1, 1, 2, 2};
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        const struct schedule *step = toy_round(&toy);
+        assert_int_equal(step->row_count, rows[i]);
+        assert_int_equal(step->draw_count, draws[i]);
+    }
+    finish();
+}
+
+static void a_prefix_is_shared_under_its_salt_and_evicted_from_its_end(void **state)
+{
+    start(12, 4, 64, false);
+    run_alone(0, JOB(32, 1));
+    assert_int_equal(run_alone(0, JOB(32, 1))->cached.device, 28);
+    assert_int_equal(run_alone(0, JOB(35, 1))->cached.device, 32);
+    assert_int_equal(run_alone(0, JOB(24, 1, .cache_salt = "x"))->cached.device, 0);
+    assert_int_equal(run_alone(0, JOB(35, 1))->cached.device, 24);
+    finish();
+}
+
+static void answers_to_one_prompt_compute_it_once(void **state)
+{
+    start(64, 4, 16, true);
+    for (int i = 0; i < 3; i++) {
+        toy_submit(&toy, 0, JOB(41, 1));
+    }
+    finish();
+    assert_int_equal(toy.scheduler.counts.rows, 41 + 2);
+}
+
+static void run_by_priority(bool ignores_priority, const uint32_t *end_ranks)
+{
+    static const int32_t priorities[] = {5, 5, -1, 0, 0};
+    start(64, 1, 16, false);
+    toy.scheduler.params.ignores_priority = ignores_priority;
+    for (uint32_t i = 0; i < COUNT_OF(priorities); i++) {
+        toy_submit(&toy, i, JOB(6, 10, .priority = priorities[i]));
+        toy_round(&toy);
+    }
+    finish();
+    for (uint32_t i = 0; i < COUNT_OF(priorities); i++) {
+        assert_int_equal(toy.jobs[i].end_rank, end_ranks[i]);
+    }
+}
+
+static void the_lowest_priority_goes_first_and_then_the_oldest(void **state)
+{
+    run_by_priority(false, (uint32_t[]){3, 4, 0, 1, 2});
+    assert_int_equal(toy.scheduler.counts.preemptions, 1);
+    run_by_priority(true, (uint32_t[]){0, 1, 2, 3, 4});
+    assert_int_equal(toy.scheduler.counts.preemptions, 0);
+}
+
+static void a_preempted_sequence_computes_nothing_twice(void **state)
+{
+    start(16, 2, 64, true);
+    toy_submit(&toy, 0, JOB(10, 50));
+    toy_submit(&toy, 1, JOB(10, 50));
+    finish();
+    assert_int_equal(toy.scheduler.counts.preemptions, 1);
+    assert_true(toy.scheduler.counts.resumed_tokens > 0);
+    assert_int_equal(toy.scheduler.counts.rows, 2 * 59);
+}
+
+static void others_run_while_a_sequence_waits_for_its_load(void **state)
+{
+    start(16, 4, 64, true);
+    run_alone(0, JOB(30, 1));
+    run_alone(1, JOB(60, 4));
+    struct toy_job *running = toy_submit(&toy, 2, JOB(2, 5));
+    toy_round(&toy);
+    toy.delay_percent = NEVER;
+    struct toy_job *loading = toy_submit(&toy, 0, JOB(30, 1));
+    for (int i = 0; i < 4; i++) {
+        toy_round(&toy);
+    }
+    assert_int_equal(running->finish, FINISH_LENGTH);
+    assert_int_equal(loading->sequence.state, SEQUENCE_RESTORING);
+    finish();
+    assert_int_equal(loading->cached.ram, 29);
+}
+
+static void an_abort_ends_at_once_and_frees_the_blocks_when_nothing_touches_them(void **state)
+{
+    start(16, 2, 8, true);
+    toy.plans_ahead = true;
+    struct toy_job *stepping = toy_submit(&toy, 0, JOB(20, 5));
+    toy_round(&toy);
+    toy.delay_percent = NEVER;
+    struct toy_job *loading = toy_submit(&toy, 1, JOB(20, 5));
+    struct toy_job *queued = toy_submit(&toy, 2, JOB(20, 5));
+    toy_round(&toy);
+    scheduler_abort_all(&toy.scheduler, FINISH_ABORT);
+    assert_int_equal(toy.ended_count, 3);
+    assert_true(queued->is_forgotten && !loading->is_forgotten && !stepping->is_forgotten);
+    assert_int_equal(toy.scheduler.pool.free_count, 6);
+
+    struct toy_job *starved = toy_submit(&toy, 3, JOB(40, 1));
+    toy_round(&toy);
+    assert_true(toy.scheduler.is_starved);
+    finish();
+    assert_int_equal(starved->finish, FINISH_LENGTH);
+}
+
+static void drafts_follow_the_latest_of_the_longest_matches(void **state)
+{
+    static const uint32_t tokens[] = {7, 1, 2, 3, 9, 8, 1, 2, 3, 4, 2, 3, 5, 1, 2, 3};
+    static const struct {
+        uint32_t prompt_count;
+        uint32_t max_tokens;
+        uint32_t draft_count;
+        uint32_t drafts[3];
+    } cases[] = {{16, 9, 3, {4, 2, 3}}, {16, 2, 1, {4}}, {12, 9, 3, {4, 2, 3}}, {7, 9, 0, {0}}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct sequence sequence;
+        struct job_params params = JOB(cases[i].prompt_count, cases[i].max_tokens, .tokens = tokens);
+        assert_ok(sequence_init(&sequence, &params, NULL, 0, TOY_BLOCK_TOKENS));
+        assert_int_equal(sequence_draft(&sequence, 3), cases[i].draft_count);
+        assert_memory_equal(sequence.tokens + cases[i].prompt_count, cases[i].drafts,
+                            cases[i].draft_count * sizeof *tokens);
+        sequence_free(&sequence);
+    }
+}
+
+static void submit_any(void)
+{
+    static const uint32_t stop_token = 0;
+    uint32_t most = MIN(TOY_MAX_TOKENS, toy.params.block_count * TOY_BLOCK_TOKENS);
+    struct job_params params = {.token_count = 1 + toy_random(&toy, most - 1)};
+    params.max_tokens = 1 + toy_random(&toy, most - params.token_count);
+    params.stop_tokens = &stop_token;
+    params.stop_token_count = toy_random(&toy, 4) == 0;
+    params.priority = toy_random(&toy, 4) == 0 ? (int32_t)toy_random(&toy, 3) - 1 : 0;
+    params.cache_salt = toy_random(&toy, 4) == 0 ? "salt" : NULL;
+    params.sampling.presence_penalty = toy_random(&toy, 16) == 0;
+    toy_submit(&toy, toy_random(&toy, 3), params);
+}
+
+static void run_traffic(uint64_t seed, bool *was_aborted_in)
+{
+    toy = (struct toy){.seed = seed};
+    toy.params.block_count = 2 + toy_random(&toy, 40);
+    toy.params.max_sequences = 1 + toy_random(&toy, 8);
+    toy.params.max_rows = toy.params.max_sequences + toy_random(&toy, 30);
+    toy.params.max_drafts = toy_random(&toy, 3) == 0 ? 1 + toy_random(&toy, 6) : 0;
+    toy.has_tiers = toy_random(&toy, 4) > 0;
+    toy.plans_ahead = toy_random(&toy, 3) > 0;
+    toy.failure_percent = toy_random(&toy, 30);
+    toy.delay_percent = toy_random(&toy, 90);
+    toy_open(&toy);
+    while (toy.job_count < TOY_MAX_JOBS / 2) {
+        if (toy_random(&toy, 4) == 0) {
+            submit_any();
+        }
+        struct toy_job *job = &toy.jobs[toy_random(&toy, 4 * TOY_MAX_JOBS) % TOY_MAX_JOBS];
+        if (job < toy.jobs + toy.job_count && !job->is_forgotten && toy_random(&toy, 4) == 0) {
+            was_aborted_in[job->sequence.state] = true;
+            scheduler_abort(&toy.scheduler, &job->sequence, FINISH_ABORT);
+        }
+        toy_round(&toy);
+    }
+    toy_run_until_idle(&toy);
+    toy_close(&toy);
+}
+
+static void any_traffic_gets_the_right_answers_and_leaves_no_block(void **state)
+{
+    struct scheduler_counts sum = {0};
+    uint64_t ahead_count = 0;
+    bool was_aborted_in[SEQUENCE_ENDED + 1] = {false};
+    for (uint64_t seed = 0; seed < SEEDS; seed++) {
+        run_traffic(seed, was_aborted_in);
+        sum.preemptions += toy.scheduler.counts.preemptions;
+        sum.resumed_tokens += toy.scheduler.counts.resumed_tokens;
+        sum.accepted_tokens += toy.scheduler.counts.accepted_tokens;
+        sum.drafted_tokens += toy.scheduler.counts.drafted_tokens;
+        ahead_count += toy.ahead_count;
+    }
+    assert_true(sum.preemptions > SEEDS && sum.resumed_tokens > SEEDS && ahead_count > SEEDS);
+    assert_in_range(sum.accepted_tokens, SEEDS, sum.drafted_tokens - SEEDS);
+    for (size_t i = 0; i < COUNT_OF(was_aborted_in); i++) {
+        assert_true(was_aborted_in[i]);
+    }
+}
+
+int main(int count, char **arguments)
+{
+    begin_tests(count, arguments);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_long_prompt_goes_in_chunks_beside_the_decodes),
+        cmocka_unit_test(a_prefix_is_shared_under_its_salt_and_evicted_from_its_end),
+        cmocka_unit_test(answers_to_one_prompt_compute_it_once),
+        cmocka_unit_test(the_lowest_priority_goes_first_and_then_the_oldest),
+        cmocka_unit_test(a_preempted_sequence_computes_nothing_twice),
+        cmocka_unit_test(others_run_while_a_sequence_waits_for_its_load),
+        cmocka_unit_test(an_abort_ends_at_once_and_frees_the_blocks_when_nothing_touches_them),
+        cmocka_unit_test(drafts_follow_the_latest_of_the_longest_matches),
+        cmocka_unit_test(any_traffic_gets_the_right_answers_and_leaves_no_block),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
