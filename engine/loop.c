@@ -1,0 +1,178 @@
+// The engine's thread: it takes the mail, plans a step, launches it, and completes the one before.
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/thread.h"
+#include "engine/state.h"
+
+// How often transfers are polled while there is no step to wait for.
+#define POLL_NS (NS_PER_MS / 10)
+
+static bool restore(void *engine, struct sequence *sequence)
+{
+    return tiers_restore(((struct engine *)engine)->tiers, sequence,
+                         &((struct job *)sequence)->entry);
+}
+
+static bool save(void *engine, struct sequence *sequence, uint32_t end_token)
+{
+    return tiers_save(((struct engine *)engine)->tiers, sequence, &((struct job *)sequence)->entry,
+                      end_token);
+}
+
+static void emit(void *engine, struct sequence *sequence, const struct drawn *drawn,
+                 enum finish finish)
+{
+    mailbox_post(&((struct engine *)engine)->mailbox, (struct job *)sequence, drawn, finish);
+}
+
+static void forget(void *engine, struct sequence *sequence)
+{
+    (void)engine;
+    job_release((struct job *)sequence);
+}
+
+struct scheduler_hooks engine_hooks(struct engine *engine)
+{
+    return (struct scheduler_hooks){
+        engine, engine->tiers ? restore : NULL, engine->tiers ? save : NULL, emit, forget,
+    };
+}
+
+// Only this thread sets has_failed, so it reads that without the lock.
+static void fail(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    if (!mailbox->has_failed) {
+        pthread_mutex_lock(&mailbox->lock);
+        snprintf(mailbox->failure, sizeof mailbox->failure, "%s", kvf_last_error());
+        mailbox->has_failed = true;
+        pthread_mutex_unlock(&mailbox->lock);
+    }
+}
+
+static void take_mail(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    struct job_queue aborts = TAILQ_HEAD_INITIALIZER(aborts);
+    struct job *job;
+    pthread_mutex_lock(&mailbox->lock);
+    TAILQ_FOREACH(job, &mailbox->arrivals, arrival_link) {
+        scheduler_add(&engine->scheduler, &job->sequence);
+    }
+    TAILQ_INIT(&mailbox->arrivals);
+    mailbox->stats.waiting_count += mailbox->arrival_count;
+    mailbox->arrival_count = 0;
+    TAILQ_CONCAT(&aborts, &mailbox->aborts, abort_link);
+    pthread_mutex_unlock(&mailbox->lock);
+    for (struct job *next = TAILQ_FIRST(&aborts); (job = next);) {
+        next = TAILQ_NEXT(job, abort_link);
+        scheduler_abort(&engine->scheduler, &job->sequence, FINISH_ABORT);
+        job_release(job);
+    }
+    if (mailbox->has_failed) {
+        scheduler_abort_all(&engine->scheduler, FINISH_ERROR);
+    }
+}
+
+static void report(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    const struct scheduler *scheduler = &engine->scheduler;
+    pthread_mutex_lock(&mailbox->lock);
+    mailbox->stats = (struct engine_stats){
+        .scheduler = scheduler->counts,
+        .tiers = engine->tiers ? *tiers_counts(engine->tiers) : (struct tiers_counts){0},
+        .waiting_count = scheduler->waiting_count,
+        .active_count = scheduler->active_count,
+        .block_count = scheduler->pool.block_count,
+        .free_block_count = scheduler->pool.free_count,
+    };
+    bool has_events = mailbox->events.tokens.size > 0 || !TAILQ_EMPTY(&mailbox->events.ended);
+    pthread_mutex_unlock(&mailbox->lock);
+    if (has_events) {
+        wakeup_send(mailbox->event_fd);
+    }
+}
+
+static bool poll_tiers(struct engine *engine)
+{
+    return engine->tiers && tiers_poll(engine->tiers, &engine->scheduler);
+}
+
+static bool launch_step(struct engine *engine)
+{
+    if (!scheduler_can_plan(&engine->scheduler)) {
+        return false;
+    }
+    uint32_t mark = engine->launched_count % MARK_COUNT;
+    scheduler_plan(&engine->scheduler, &engine->steps[mark]);
+    report(engine);
+    if (engine->steps[mark].work_count == 0) {
+        return false;
+    }
+    if (runner_launch(engine->runner, &engine->steps[mark], mark) != KVF_OK) {
+        fail(engine);
+    }
+    engine->launched_count++;
+    return true;
+}
+
+// KV from weights that were overwritten meanwhile must reach neither a user nor the store.
+static void complete_step(struct engine *engine)
+{
+    uint32_t mark = engine->completed_count++ % MARK_COUNT;
+    const struct drawn *drawn = NULL;
+    if (runner_wait(engine->runner, mark, &drawn) != KVF_OK ||
+        (engine->computes_from_files &&
+         safetensors_check_unchanged(engine->tensors, false) != KVF_OK)) {
+        fail(engine);
+    }
+    scheduler_complete(&engine->scheduler, &engine->steps[mark],
+                       engine->mailbox.has_failed ? NULL : drawn);
+}
+
+// Returns whether anything happened that another round could follow up.
+static bool run_round(struct engine *engine)
+{
+    take_mail(engine);
+    bool has_news = poll_tiers(engine);
+    scheduler_admit(&engine->scheduler);
+    if (engine->tiers) {
+        tiers_await_lookups(engine->tiers);
+        has_news |= poll_tiers(engine);
+    }
+    bool launched = launch_step(engine);
+    uint64_t in_flight = engine->launched_count - engine->completed_count;
+    if (in_flight == engine->steps_in_flight || (in_flight > 0 && !launched)) {
+        complete_step(engine);
+    }
+    report(engine);
+    return has_news || in_flight > 0;
+}
+
+// Returns false when the engine is to stop.
+static bool await_news(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    bool is_busy = engine->tiers && tiers_are_busy(engine->tiers);
+    pthread_mutex_lock(&mailbox->lock);
+    bool stops = mailbox->is_closing && !is_busy && TAILQ_EMPTY(&mailbox->aborts);
+    if (!stops && TAILQ_EMPTY(&mailbox->arrivals) && TAILQ_EMPTY(&mailbox->aborts)) {
+        if (is_busy) {
+            condition_wait_until(&mailbox->has_mail, &mailbox->lock, clock_now_ns() + POLL_NS);
+        } else {
+            pthread_cond_wait(&mailbox->has_mail, &mailbox->lock);
+        }
+    }
+    pthread_mutex_unlock(&mailbox->lock);
+    return !stops;
+}
+
+void *engine_run(void *engine)
+{
+    while (run_round(engine) || await_news(engine)) {
+    }
+    return NULL;
+}

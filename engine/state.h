@@ -1,0 +1,95 @@
+// What an engine is made of, for the files of this folder.
+#ifndef KVFERRY_ENGINE_STATE_H
+#define KVFERRY_ENGINE_STATE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "engine/model/runner.h"
+#include "engine/tiers.h"
+
+// It is freed once the scheduler has forgotten it and the owner has taken its last event.
+struct job {
+    struct sequence sequence; // first, so that the scheduler's pointer is the job's
+    struct tiers_entry entry;
+    void *owner;
+    atomic_uint holder_count;
+
+    // Under the mailbox's lock.
+    TAILQ_ENTRY(job) arrival_link;
+    TAILQ_ENTRY(job) abort_link;
+    TAILQ_ENTRY(job) end_link;
+    bool is_aborting; // it is among the aborts
+    bool has_ended;
+    bool lost_token; // for lack of memory
+    struct engine_event last_event;
+};
+
+TAILQ_HEAD(job_queue, job);
+
+// A job's last event lies in the job, so that it cannot be lost, and is taken after the tokens.
+struct events {
+    struct buffer tokens; // struct engine_event
+    struct job_queue ended;
+};
+
+struct engine_stats {
+    struct scheduler_counts scheduler;
+    struct tiers_counts tiers;
+    uint32_t waiting_count;
+    uint32_t active_count;
+    uint32_t block_count;
+    uint32_t free_block_count;
+};
+
+// All that the two threads share.
+struct mailbox {
+    pthread_mutex_t lock;
+    pthread_cond_t has_mail; // for the engine's thread
+    int event_fd;            // for the owner
+    struct job_queue arrivals;
+    uint32_t arrival_count;
+    struct job_queue aborts;
+    struct events events;
+    struct engine_stats stats;
+    bool is_closing;
+    bool has_failed;
+    char failure[512];
+};
+
+struct engine {
+    // Fixed once it is open.
+    struct engine_facts facts;
+    struct config config;
+    struct safetensors *tensors;
+    bool computes_from_files; // the device reads the weights where they are mapped
+    uint32_t steps_in_flight;
+    struct model model;
+    pthread_t thread;
+    bool has_thread;
+
+    // Its thread's.
+    struct runner *runner;
+    struct tiers *tiers; // or NULL
+    struct scheduler scheduler;
+    struct schedule steps[MARK_COUNT];
+    uint64_t launched_count;
+    uint64_t completed_count;
+
+    struct mailbox mailbox;
+
+    // The owner's.
+    struct events taken;
+    size_t taken_position;
+};
+
+// The rest is for the engine's thread.
+void *engine_run(void *engine);
+struct scheduler_hooks engine_hooks(struct engine *engine);
+
+// Queues an event. `drawn` may be NULL.
+void mailbox_post(struct mailbox *mailbox, struct job *job, const struct drawn *drawn,
+                  enum finish finish);
+void job_release(struct job *job);
+
+#endif
