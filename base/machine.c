@@ -3,9 +3,11 @@
 #include <errno.h>
 #include <linux/mempolicy.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -81,5 +83,16 @@ void populate_memory(void *memory, size_t size_bytes)
     size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
     for (size_t offset = 0; offset < size_bytes; offset += page_bytes) {
         (void)((volatile const char *)memory)[offset];
+    }
+}
+
+void prepare_to_serve(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
     }
 }

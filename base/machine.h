@@ -22,6 +22,10 @@ uint64_t machine_numa_nodes(void);
 // Whether the settings let a program ask for transparent huge pages in shared memory.
 bool machine_allows_huge_pages(void);
 
+// For a process that is ours: lets it have as many descriptors as it may, and makes a write to a
+// closed socket or past the limit on files an error and not its end.
+void prepare_to_serve(void);
+
 // Faults in a shared mapping, writable, without changing its bytes.
 void populate_memory(void *memory, size_t size_bytes);
 

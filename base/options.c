@@ -90,7 +90,8 @@ static kvf_status read_variable(const struct flag *flag, void *value)
     char name[NAME_BYTES];
     name_variable(flag, name);
     const char *text = getenv(name);
-    if (!text || *text == '\0') {
+// Kubernetes sets KVFERRY_PORT to such a URL in every pod beside a service named kvferry.
+if (!text || *text == '\0' || (flag->kind == OPTION_COUNT && strstr(text, "tcp://") == text)) {
         return KVF_OK;
     }
     kvf_status status =
@@ -167,6 +168,26 @@ kvf_status options_parse(const struct flag *flags, const char *const *arguments,
         }
     }
     return KVF_OK;
+}
+
+kvf_status options_split(const struct flag *own_flags, const struct flag *other_flags,
+                         const char *const *arguments, struct buffer *own, struct buffer *others)
+{
+    for (const char *const *word = arguments; *word; word++) {
+        const struct flag *other = **word == '-' ? find_flag(other_flags, *word) : NULL;
+        const struct flag *flag = **word == '-' ? find_flag(own_flags, *word) : NULL;
+        struct buffer *list = other && !flag ? others : own;
+        flag = flag ? flag : other;
+        BUFFER_PUSH(list, *word);
+        if (flag && flag->kind != OPTION_SWITCH && !strchr(*word, '=') && word[1]) {
+            word++;
+            BUFFER_PUSH(list, *word);
+        }
+    }
+    const char *end = NULL;
+    BUFFER_PUSH(own, end);
+    BUFFER_PUSH(others, end);
+    return own->failed || others->failed ? FAIL_NO_MEMORY() : KVF_OK;
 }
 
 void options_print_help(const struct flag *flags, FILE *out)

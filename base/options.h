@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 
+#include "base/buffer.h"
 #include "kvferry.h"
 
 enum {
@@ -39,6 +40,11 @@ struct flag {
 // belong to no flag go to `operands`, or are an error if that is NULL. Only a list may be repeated.
 kvf_status options_parse(const struct flag *flags, const char *const *arguments, void *values,
                          struct text_list *operands);
+
+// Deals out the arguments as two lists of `const char *` that end with NULL: to `others` the flags
+// that only `other_flags` has, with their values, and the rest to `own`.
+kvf_status options_split(const struct flag *own_flags, const struct flag *other_flags,
+                         const char *const *arguments, struct buffer *own, struct buffer *others);
 void options_print_help(const struct flag *flags, FILE *out);
 void options_print_variables(const struct flag *flags, FILE *out);
 

@@ -2,24 +2,12 @@
 
 import json
 
-import huggingface_hub as hub
-import pytest
 import transformers
 
 import kvferry
 from kvferry import bench_transformers, demo
 from kvferry.transformers import PromptCache
 from models import generate_counting
-
-
-@pytest.fixture(scope="module")
-def smollm2():
-    if not isinstance(hub.try_to_load_from_cache(demo.MODEL, "model.safetensors"), str):
-        try:  # once, where a download would retry for minutes
-            hub.get_hf_file_metadata(hub.hf_hub_url(demo.MODEL, "config.json"), timeout=10)
-        except Exception as error:  # its type depends on the hub client's HTTP library
-            pytest.skip(f"cannot reach {demo.MODEL}: {error}")
-    return demo.MODEL
 
 
 def test_smollm2_answers_alike_cold_and_from_disk(smollm2, folder, device):

@@ -1,20 +1,10 @@
 #include <signal.h>
-#include <sys/resource.h>
 
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/status.h"
 #include "kvstore/server.h"
 #include "tools/commands.h"
-
-// Each client takes two descriptors.
-static void raise_descriptor_limit(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-        limit.rlim_cur = limit.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &limit);
-    }
-}
 
 static kvf_status serve(const struct store_config *config)
 {
@@ -23,9 +13,7 @@ static kvf_status serve(const struct store_config *config)
     sigaddset(&stops, SIGTERM);
     sigaddset(&stops, SIGINT);
     sigprocmask(SIG_BLOCK, &stops, NULL);
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-    raise_descriptor_limit();
+    prepare_to_serve();
 
     struct server *server = NULL;
     TRY(server_start(config, &server));
