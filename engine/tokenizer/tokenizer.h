@@ -34,6 +34,7 @@ struct detokenizer {
     bool continues_text; // the tokens follow a prompt, so a leading space is theirs
     uint8_t held[4];     // the start of a character
     uint8_t held_count;
+    bool has_begun;
 };
 
 // Append whole characters only to `text`. Bytes that can be part of none become U+FFFD.

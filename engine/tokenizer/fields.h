@@ -1,0 +1,43 @@
+// The fields of tokenizer.json, whose errors name the field. `object` may be any value, or NULL.
+#ifndef KVFERRY_ENGINE_TOKENIZER_FIELDS_H
+#define KVFERRY_ENGINE_TOKENIZER_FIELDS_H
+
+#include <string.h>
+
+#include <jansson.h>
+
+#include "engine/tokenizer/unicode.h"
+#include "kvferry.h"
+
+// NULL if it is absent or null.
+json_t *field_get(const json_t *object, const char *name);
+
+// Whether it is this very string.
+bool field_is(const json_t *object, const char *name, const char *expected);
+
+kvf_status field_text(const json_t *object, const char *name, struct span *text);
+kvf_status field_list(const json_t *object, const char *name, json_t **list);
+
+// `flag` keeps its value if the field is absent or null.
+kvf_status field_flag(const json_t *object, const char *name, bool *flag);
+
+// The error for an object whose "type" we lack. `role` is "normalizer", "decoder" and so on.
+kvf_status refuse_type(const json_t *object, const char *role);
+
+// Empty for what is not a string.
+static inline struct span span_of_json(const json_t *string)
+{
+    const char *text = json_string_value(string);
+    return (struct span){text ? text : "", json_string_length(string)};
+}
+
+static inline struct span span_of_string(const char *text)
+{
+    return (struct span){text, strlen(text)};
+}
+
+// For "%.*s" in a message, cut between two characters if it is long.
+#define SPAN_SHOWN(span) span_shown_size(span), (span).text
+int span_shown_size(struct span text);
+
+#endif

@@ -1,0 +1,20 @@
+// What transformers 5 lays over tokenizer.json from the files beside it.
+//
+// Like it, we take BOS and EOS from the post-processor alone, and pass over add_bos_token,
+// add_eos_token, truncation and padding.
+#ifndef KVFERRY_ENGINE_TOKENIZER_SETTINGS_H
+#define KVFERRY_ENGINE_TOKENIZER_SETTINGS_H
+
+#include "engine/tokenizer/added.h"
+
+// tokenizer_config.json, with what special_tokens_map.json adds. Either may be absent.
+kvf_status settings_read(const char *folder, json_t **settings);
+
+// Rewrites tokenizer.json's `description` where `legacy` and `add_prefix_space` govern spaces.
+kvf_status settings_apply_spacing(const json_t *settings, const char *folder, json_t *description);
+
+// Adds the tokens of added_tokens_decoder, and the special tokens that are named but still absent.
+kvf_status settings_add_tokens(json_t *settings, const struct vocabulary *vocabulary,
+                               struct added_tokens *added);
+
+#endif
