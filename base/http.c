@@ -1,24 +1,31 @@
 #include "base/http.h"
 
 #include <errno.h>
+#include <net/if.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include <event2/buffer.h>
 #include <event2/listener.h>
 
+#include "base/log.h"
 #include "base/private_fd.h"
 #include "base/status.h"
 #include "base/text.h"
 
 enum {
     MAX_REQUEST_BYTES = 16 * 1024,
-    IDLE_TIMEOUT_SECONDS = 60
+    IDLE_TIMEOUT_SECONDS = 60,
+    ACCEPT_PAUSE_US = 200 * 1000
 };
 
 struct http_server {
     struct evhttp *http;
+    struct evconnlistener *listener; // `http` frees it
+    struct event *knocked;
+    struct event *pause_over;
     int fd;
 };
 
@@ -51,6 +58,7 @@ static kvf_status listen_on(const char *address, int *fd)
     int on = 1;
     *fd = private_fd(socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     bool listening = *fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+                     setsockopt(*fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0 &&
                      bind(*fd, found->ai_addr, found->ai_addrlen) == 0 &&
                      listen(*fd, SOMAXCONN) == 0;
     int error = errno;
@@ -67,6 +75,33 @@ static void answer_health(struct evhttp_request *request, void *context)
     http_reply(request, "text/plain", "ok\n", strlen("ok\n"));
 }
 
+// Without a free descriptor the socket stays readable, so the listener must pause.
+static void on_accept_error(struct evconnlistener *listener, void *http)
+{
+    (void)http;
+    LOG_WARNING("cannot accept an HTTP client: %s", error_text(errno));
+    evconnlistener_disable(listener);
+}
+
+// evhttp keeps the listener's one argument for itself, so on_accept_error cannot reach our timer.
+// Instead the timer runs after any client has come, whether or not it could be accepted.
+static void on_knock(evutil_socket_t fd, short what, void *argument)
+{
+    (void)fd;
+    (void)what;
+    struct http_server *server = argument;
+    event_add(server->pause_over, &(struct timeval){.tv_usec = ACCEPT_PAUSE_US});
+}
+
+static void on_pause_over(evutil_socket_t fd, short what, void *argument)
+{
+    (void)fd;
+    (void)what;
+    struct http_server *server = argument;
+    evconnlistener_enable(server->listener);
+    event_add(server->knocked, NULL);
+}
+
 static kvf_status start_serving(struct http_server *server, struct event_base *events)
 {
     server->http = evhttp_new(events);
@@ -80,6 +115,13 @@ static kvf_status start_serving(struct http_server *server, struct event_base *e
         evconnlistener_free(listener);
         return FAIL_NO_MEMORY();
     }
+    server->listener = listener;
+    server->knocked = event_new(events, server->fd, EV_READ, on_knock, server);
+    server->pause_over = evtimer_new(events, on_pause_over, server);
+    if (!server->knocked || !server->pause_over || event_add(server->knocked, NULL) != 0) {
+        return FAIL_NO_MEMORY();
+    }
+    evconnlistener_set_error_cb(listener, on_accept_error);
     evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
     evhttp_set_max_headers_size(server->http, MAX_REQUEST_BYTES);
     evhttp_set_max_body_size(server->http, MAX_REQUEST_BYTES);
@@ -120,6 +162,25 @@ uint16_t http_port(const struct http_server *server)
     return ntohs(address.sin6_port);
 }
 
+struct http_url http_url(const struct http_server *server)
+{
+    struct sockaddr_in6 address = {0};
+    socklen_t length = sizeof address;
+    char host[INET6_ADDRSTRLEN + IF_NAMESIZE] = "";
+    getsockname(server->fd, (struct sockaddr *)&address, &length);
+    getnameinfo((struct sockaddr *)&address, length, host, sizeof host, NULL, 0, NI_NUMERICHOST);
+    struct http_url url;
+    snprintf(url.text, sizeof url.text,
+             address.sin6_family == AF_INET6 ? "http://[%s]:%u" : "http://%s:%u", host,
+             http_port(server));
+    return url;
+}
+
+struct evhttp *http_evhttp(const struct http_server *server)
+{
+    return server->http;
+}
+
 void http_reply(struct evhttp_request *request, const char *content_type, const void *body,
                 size_t body_bytes)
 {
@@ -134,6 +195,12 @@ void http_close(struct http_server *server)
 {
     if (!server) {
         return;
+    }
+    if (server->knocked) {
+        event_free(server->knocked);
+    }
+    if (server->pause_over) {
+        event_free(server->pause_over);
     }
     if (server->http) {
         evhttp_free(server->http);

@@ -16,6 +16,17 @@ kvf_status http_route(struct http_server *server, const char *path,
 
 // The port that it listens on, which the kernel chose if the address said 0.
 uint16_t http_port(const struct http_server *server);
+
+struct http_url {
+    char text[96];
+};
+
+// "http://HOST:PORT", in numbers.
+struct http_url http_url(const struct http_server *server);
+
+// For base/http_service.c. It is freed with the server.
+struct evhttp *http_evhttp(const struct http_server *server);
+
 void http_reply(struct evhttp_request *request, const char *content_type, const void *body,
                 size_t body_bytes);
 void http_close(struct http_server *server);
