@@ -1,0 +1,169 @@
+#include "engine/api/request.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/api/messages.h"
+#include "engine/api/prompts.h"
+#include "engine/api/sampling_fields.h"
+
+enum {
+    DEFAULT_COMPLETION_TOKENS = 16
+};
+
+void check_model_name(const struct served_model *model, const char *name, struct problem *problem)
+{
+    if (strcmp(name, model->name) != 0) {
+        problem_set(problem, PROBLEM_NO_MODEL, "model",
+                    "is '%.200s', but this server has only '%s'", name, model->name);
+    }
+}
+
+static void read_scheduling(struct request *request, struct fields *fields)
+{
+    request->n = (uint32_t)field_integer(fields, "n", 1, MAX_N, 1);
+    int64_t best_of = field_integer(fields, "best_of", 1, INT32_MAX, 1);
+    if (best_of != 1 && best_of != request->n) {
+        problem_set(fields->problem, PROBLEM_UNSUPPORTED, "best_of",
+                    "is not supported: leave it out, or make it equal to 'n'");
+    }
+    request->priority = (int32_t)field_integer(fields, "priority", INT32_MIN, INT32_MAX, 0);
+    const char *salt = field_text(fields, "cache_salt");
+    if (!salt) {
+        return;
+    }
+    // An empty salt would share the cache with everyone, which its sender cannot have meant.
+    if (!*salt || strlen(salt) > MAX_SALT_BYTES) {
+        problem_set(fields->problem, PROBLEM_BAD_VALUE, "cache_salt", "must have 1 to %d bytes",
+                    MAX_SALT_BYTES);
+    } else if (request->cache_salt = strdup(salt), !request->cache_salt) {
+        problem_set_no_memory(fields->problem);
+    }
+}
+
+static void read_presentation(struct request *request, struct fields *fields)
+{
+    request->streams = field_bool(fields, "stream", false);
+    request->keeps_special = !field_bool(fields, "skip_special_tokens", true);
+    request->returns_token_ids = field_bool(fields, "return_token_ids", false);
+    request->echoes = request->kind == REQUEST_COMPLETION && field_bool(fields, "echo", false);
+    if (request->echoes && request->sampling.wants_logprobs) {
+        problem_set(fields->problem, PROBLEM_UNSUPPORTED, "echo",
+                    "is not supported together with 'logprobs'");
+    }
+    struct fields options = {
+        .object = field_typed(fields, "stream_options", JSON_OBJECT),
+        .path = "stream_options",
+        .problem = fields->problem,
+    };
+    request->streams_usage = field_bool(&options, "include_usage", false);
+    request->streams_usage_always = field_bool(&options, "continuous_usage_stats", false);
+    fields_refuse_rest(&options);
+}
+
+struct length_field {
+    const char *name;
+    uint32_t value; // 0 if absent
+};
+
+static struct length_field read_max_tokens(const struct request *request, struct fields *fields)
+{
+    struct length_field older = {"max_tokens", 0};
+    struct length_field newer = {"max_completion_tokens", 0};
+    older.value = (uint32_t)field_integer(fields, older.name, 1, INT32_MAX, 0);
+    if (request->kind == REQUEST_CHAT) {
+        newer.value = (uint32_t)field_integer(fields, newer.name, 1, INT32_MAX, 0);
+    }
+    return newer.value > 0 ? newer : older;
+}
+
+static void fit_prompt(const struct request *request, struct prompt *prompt, uint32_t max_model_len,
+                       struct length_field asked, struct problem *problem)
+{
+    const char *name = request->kind == REQUEST_CHAT ? "messages" : "prompt";
+    size_t count = BUFFER_COUNT(prompt->tokens, uint32_t);
+    if (count == 0) {
+        problem_set(problem, PROBLEM_BAD_VALUE, name, "must come to at least one token");
+        return;
+    }
+    if (count >= max_model_len) {
+        problem_set(problem, PROBLEM_TOO_LONG, name,
+                    "comes to %zu tokens, but this model's maximum context length is %u tokens, "
+                    "the answer included",
+                    count, max_model_len);
+        return;
+    }
+    uint32_t room = max_model_len - (uint32_t)count;
+    if (asked.value > room) {
+        problem_set(problem, PROBLEM_TOO_LONG, asked.name,
+                    "is %u, but this model's maximum context length is %u tokens, and a prompt of "
+                    "%zu leaves %u",
+                    asked.value, max_model_len, count, room);
+    }
+    uint32_t usual = request->kind == REQUEST_CHAT
+                         ? room
+                         : MIN(room, MAX(request->min_tokens, DEFAULT_COMPLETION_TOKENS));
+    prompt->max_tokens = asked.value > 0 ? asked.value : usual;
+    if (request->min_tokens > prompt->max_tokens) {
+        problem_set(problem, PROBLEM_BAD_VALUE, "min_tokens",
+                    "is %u, but the answer may have only %u tokens", request->min_tokens,
+                    prompt->max_tokens);
+    }
+}
+
+// The prompt comes last, so that a mistake elsewhere is answered without tokenizing it.
+static void read_generation(struct request *request, const struct served_model *model,
+                            struct fields *fields)
+{
+    read_sampling_fields(request, model, fields);
+    read_scheduling(request, fields);
+    read_presentation(request, fields);
+    struct length_field max_tokens = read_max_tokens(request, fields);
+    if (request->kind == REQUEST_CHAT) {
+        read_messages(request, model, fields);
+    } else {
+        read_prompts(request, model, fields);
+    }
+    for (size_t i = 0; i < request->prompt_count; i++) {
+        fit_prompt(request, &request->prompts[i], model->facts.max_model_len, max_tokens,
+                   fields->problem);
+    }
+}
+
+void request_read(struct request *request, const struct served_model *model, const char *body,
+                  size_t body_bytes, struct problem *problem)
+{
+    struct fields fields = {.problem = problem};
+    if (read_json_object(body, body_bytes, &fields.object) != KVF_OK) {
+        problem_set(problem, PROBLEM_BAD_JSON, NULL, "the body is not a valid JSON object: %s",
+                    kvf_last_error());
+        return;
+    }
+    const char *name = field_text(&fields, "model");
+    if (name) {
+        check_model_name(model, name, problem);
+    }
+    if (request->kind == REQUEST_DETOKENIZE) {
+        read_tokens_to_spell(request, model, &fields);
+    } else if (request->kind != REQUEST_TOKENIZE) {
+        read_generation(request, model, &fields);
+    } else if (field_any(&fields, "messages")) {
+        read_messages(request, model, &fields);
+    } else {
+        read_prompts(request, model, &fields);
+    }
+    json_decref(fields.object);
+}
+
+void request_free(struct request *request)
+{
+    for (size_t i = 0; i < request->prompt_count; i++) {
+        buffer_free(&request->prompts[i].tokens);
+        buffer_free(&request->prompts[i].text);
+    }
+    free(request->prompts);
+    buffer_free(&request->biases);
+    buffer_free(&request->stop_tokens);
+    stops_free(&request->stops);
+    free(request->cache_salt);
+}

@@ -1,0 +1,94 @@
+#include "engine/api/stream.h"
+
+#include <string.h>
+
+enum {
+    MAX_UNSENT_BYTES = 64 * 1024
+};
+
+static struct buffer start_event(void)
+{
+    struct buffer event = {0};
+    buffer_append(&event, "data: ", strlen("data: "));
+    return event;
+}
+
+static void send_event(struct stream *stream, struct buffer *event)
+{
+    buffer_append(event, "\n\n", strlen("\n\n"));
+    if (event->failed || !exchange_write(stream->exchange, event->data, event->size)) {
+        stream->failed = true;
+    }
+    buffer_free(event);
+}
+
+static void send_json(struct stream *stream, json_t *json)
+{
+    struct buffer event = start_event();
+    write_json(json, &event);
+    send_event(stream, &event);
+}
+
+static void send_news(struct stream *stream, struct choice *choice)
+{
+    if (choice->has_news && !stream->failed) {
+        send_json(stream, answer_chunk(stream->answer, choice));
+        choice_mark_given(choice);
+    }
+}
+
+static void send_done(struct stream *stream)
+{
+    struct buffer event = start_event();
+    buffer_printf(&event, "[DONE]");
+    send_event(stream, &event);
+    exchange_end(stream->exchange);
+}
+
+void stream_begin(struct stream *stream)
+{
+    exchange_add_header(stream->exchange, "Cache-Control", "no-cache");
+    exchange_add_header(stream->exchange, "X-Accel-Buffering", "no"); // for nginx
+    exchange_begin(stream->exchange, "text/event-stream; charset=utf-8");
+}
+
+void stream_offer(struct stream *stream, struct choice *choice)
+{
+    if (exchange_unsent_bytes(stream->exchange) < MAX_UNSENT_BYTES) {
+        send_news(stream, choice);
+    }
+}
+
+bool stream_catch_up(struct stream *stream)
+{
+    const struct answer *answer = stream->answer;
+    for (size_t i = 0; i < answer->choice_count; i++) {
+        struct choice *choice = &answer->choices[stream->next_choice];
+        stream_offer(stream, choice);
+        if (choice->has_news) {
+            return false;
+        }
+        stream->next_choice = (stream->next_choice + 1) % answer->choice_count;
+    }
+    return true;
+}
+
+void stream_end(struct stream *stream)
+{
+    if (stream->answer->request->streams_usage) {
+        send_json(stream, answer_usage_chunk(stream->answer));
+    }
+    send_done(stream);
+}
+
+void stream_break_off(struct stream *stream, const struct problem *problem)
+{
+    for (size_t i = 0; i < stream->answer->choice_count; i++) {
+        choice_flush(&stream->answer->choices[i]);
+        send_news(stream, &stream->answer->choices[i]);
+    }
+    struct buffer event = start_event();
+    problem_write(problem, &event);
+    send_event(stream, &event);
+    send_done(stream);
+}
