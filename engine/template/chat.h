@@ -22,7 +22,8 @@ bool chat_template_takes_tools(const struct chat_template *chat);
 bool chat_template_has_hermes_calls(const struct chat_template *chat);
 
 // `variables` holds messages, add_generation_prompt, and any others, such as tools. A template that
-// raises, or exceeds the limits on time and size, gives KVF_INVALID.
+// raises, or exceeds the limits on time and size, gives KVF_INVALID. The prompt is appended to
+// `text`, with a NUL behind it; it may hold NULs of its own.
 kvf_status chat_template_render(const struct chat_template *chat, const json_t *variables,
                                 struct buffer *text);
 
