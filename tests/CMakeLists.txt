@@ -8,10 +8,12 @@ target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--w
 
 add_library(test_support STATIC support/drive_fixture.c support/harness.c support/oracle.c
                                 support/raw_client.c ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
+target_sources(test_support PRIVATE support/model_batch.c support/model_reference.c support/model_rig.c)
 target_link_libraries(test_support PUBLIC kvferry_engine PkgConfig::CMOCKA)
 
 # These run a second time with their pages on a GPU, or report a skip.
 set(gpu_tests kernels layouts pinning transfers)
+list(APPEND gpu_tests model_kernels model_kernels_attention model_kernels_sampling model_kernels_steps)
 
 file(GLOB sources CONFIGURE_DEPENDS unit/*.c system/*.c)
 foreach(source ${sources})
@@ -39,5 +41,6 @@ foreach(source ${sources})
 endforeach()
 
 target_sources(test_scheduler PRIVATE support/toy_engine.c)
+set_tests_properties(model_kernels_cpu model_kernels_steps PROPERTIES LABELS threaded)
 target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
 target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)

@@ -1,0 +1,322 @@
+// The build compiles this file once for each instruction set, and names its table CPU_LOOPS.
+// An INLINE function is called with a constant dtype and row count, and so keeps its sums in
+// registers.
+#include "kernels/model/cpu/loops.h"
+
+#include <math.h>
+
+#include "kernels/model/cpu/vector.h"
+
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum {
+    TILE_COLUMNS = 4,
+    SUM_RUN = 1024, // values that are added as floats before they join a double
+};
+
+// Calls function(rows, ...) with `rows` as a constant.
+#define WITH_ROWS(rows, function, ...)                                                             \
+    ((rows) == TILE_ROWS ? function(TILE_ROWS, __VA_ARGS__)                                        \
+     : (rows) == 1       ? function(1, __VA_ARGS__)                                                \
+     : (rows) == 2       ? function(2, __VA_ARGS__)                                                \
+                         : WITH_MORE_ROWS(rows, function, __VA_ARGS__))
+#if TILE_ROWS == 3
+#define WITH_MORE_ROWS(rows, function, ...) (void)0
+#else
+#define WITH_MORE_ROWS(rows, function, ...)                                                        \
+    ((rows) == 3   ? function(3, __VA_ARGS__)                                                      \
+     : (rows) == 4 ? function(4, __VA_ARGS__)                                                      \
+                   : function(5, __VA_ARGS__))
+#endif
+
+// A tile of one row waits on its own sums, so the last two tiles share what is left.
+INLINE size_t next_tile_rows(size_t left)
+{
+    return left == TILE_ROWS + 1 ? left / 2 : MIN(left, TILE_ROWS);
+}
+
+struct dot_tile {
+    size_t first_row;
+    size_t first_weight;
+    const char *ahead;
+    size_t pace_bytes; // of prefetching, for each vector of depth
+};
+
+INLINE void dot_step(size_t rows, enum dtype dtype, struct float_rows in,
+                     const char *const weights[TILE_COLUMNS], size_t index, size_t count,
+                     vector sums[][TILE_COLUMNS])
+{
+    vector inputs[TILE_ROWS];
+    UNROLLED
+    for (size_t row = 0; row < rows; row++) {
+        inputs[row] = load(in.values + row * in.stride + index, count);
+    }
+    UNROLLED
+    for (size_t column = 0; column < TILE_COLUMNS; column++) {
+        vector weight = load_as(dtype, weights[column], index, count);
+        UNROLLED
+        for (size_t row = 0; row < rows; row++) {
+            sums[row][column] = multiply_add(inputs[row], weight, sums[row][column]);
+        }
+    }
+}
+
+static void add_some(const float *start, quad sums, size_t count, float *out)
+{
+    for (size_t i = 0; i < count; i++) {
+        out[i] = start[i] + sums[i];
+    }
+}
+
+INLINE void dot_tile(size_t rows, enum dtype dtype, const struct dot_products *job,
+                     struct dot_tile tile)
+{
+    size_t columns = MIN(TILE_COLUMNS, job->weight_count - tile.first_weight);
+    const char *weights[TILE_COLUMNS];
+    UNROLLED
+    for (size_t column = 0; column < TILE_COLUMNS; column++) {
+        size_t weight = tile.first_weight + MIN(column, columns - 1);
+        weights[column] = job->weights + weight * job->weight_stride_bytes;
+    }
+    struct float_rows in = {job->in.values + tile.first_row * job->in.stride, job->in.stride};
+    vector sums[TILE_ROWS][TILE_COLUMNS] = {0};
+    size_t step_bytes = TILE_COLUMNS * LANES * dtype_bytes(dtype);
+    size_t prefetches =
+        rows == TILE_ROWS && dtype == DTYPE_FLOAT32 ? 1 : divide_up(step_bytes, LINE_BYTES);
+    size_t whole = round_down(job->depth, LANES);
+    for (size_t index = 0; index < whole; index += LANES) {
+        UNROLLED
+        for (size_t line = 0; line < prefetches; line++) {
+            __builtin_prefetch(tile.ahead + line * LINE_BYTES);
+        }
+        tile.ahead += tile.pace_bytes;
+        dot_step(rows, dtype, in, weights, index, LANES, sums);
+    }
+    if (LANES > 8 && whole < job->depth) {
+        dot_step(rows, dtype, in, weights, whole, LANES / 2, sums);
+    }
+    const float *start = job->start.values + tile.first_row * job->start.stride + tile.first_weight;
+    float *out = job->out + tile.first_row * job->out_stride + tile.first_weight;
+    quad totals[TILE_ROWS];
+    UNROLLED
+    for (size_t row = 0; row < rows; row++) {
+        totals[row] = sum_lanes_of_four(sums[row]);
+    }
+    for (size_t row = 0; row < rows; row++, start += job->start.stride, out += job->out_stride) {
+        if (columns == TILE_COLUMNS) {
+            quad total;
+            memcpy(&total, start, sizeof total);
+            total += totals[row];
+            memcpy(out, &total, sizeof total);
+        } else {
+            add_some(start, totals[row], columns, out);
+        }
+    }
+}
+
+INLINE void dot_as(enum dtype dtype, const struct dot_products *job)
+{
+    size_t steps = divide_up(job->depth, LANES);
+    size_t tiles =
+        divide_up(job->row_count, TILE_ROWS) * divide_up(job->weight_count, TILE_COLUMNS);
+    struct dot_tile tile = {0, 0, job->ahead, divide_up(job->ahead_bytes, tiles * steps)};
+    while (tile.first_row < job->row_count) {
+        size_t rows = next_tile_rows(job->row_count - tile.first_row);
+        for (tile.first_weight = 0; tile.first_weight < job->weight_count;
+             tile.first_weight += TILE_COLUMNS) {
+            WITH_ROWS(rows, dot_tile, dtype, job, tile);
+            tile.ahead += tile.pace_bytes * steps;
+        }
+        tile.first_row += rows;
+    }
+}
+
+static void dot(const struct dot_products *job)
+{
+    if (job->dtype == DTYPE_FLOAT32) {
+        dot_as(DTYPE_FLOAT32, job);
+    } else if (job->dtype == DTYPE_BFLOAT16) {
+        dot_as(DTYPE_BFLOAT16, job);
+    } else {
+        dot_as(DTYPE_FLOAT16, job);
+    }
+}
+
+INLINE void multiply_tile(size_t rows, const struct product *job, size_t first_row,
+                          size_t first_column)
+{
+    const float *left = job->left.values + first_row * job->left.stride;
+    const float *right = job->right.values + first_column;
+    vector sums[TILE_ROWS][TILE_COLUMNS] = {0};
+    for (size_t index = 0; index < job->depth; index++, right += job->right.stride) {
+        vector factors[TILE_ROWS];
+        UNROLLED
+        for (size_t row = 0; row < rows; row++) {
+            factors[row] = splat(left[row * job->left.stride + index]);
+        }
+        UNROLLED
+        for (size_t column = 0; column < TILE_COLUMNS; column++) {
+            vector values = load(right + column * LANES, LANES);
+            UNROLLED
+            for (size_t row = 0; row < rows; row++) {
+                sums[row][column] = multiply_add(factors[row], values, sums[row][column]);
+            }
+        }
+    }
+    size_t width = job->width;
+    float *out = job->out + first_row * width + first_column;
+    UNROLLED
+    for (size_t row = 0; row < rows; row++) {
+        UNROLLED
+        for (size_t column = 0; column < TILE_COLUMNS; column++) {
+            store(out + row * width + column * LANES, sums[row][column], LANES);
+        }
+    }
+}
+
+static void multiply(const struct product *job)
+{
+    for (size_t row = 0; row < job->row_count;) {
+        size_t rows = next_tile_rows(job->row_count - row);
+        for (size_t column = 0; column < job->width; column += TILE_COLUMNS * LANES) {
+            WITH_ROWS(rows, multiply_tile, job, row, column);
+        }
+        row += rows;
+    }
+}
+
+INLINE void widen_as(enum dtype dtype, const void *from, size_t count, float *to)
+{
+    size_t whole = round_down(count, LANES);
+    for (size_t i = 0; i < whole; i += LANES) {
+        store(to + i, load_as(dtype, from, i, LANES), LANES);
+    }
+    if (LANES > 8 && whole < count) {
+        store(to + whole, load_as(dtype, from, whole, LANES / 2), LANES / 2);
+    }
+}
+
+static void widen(enum dtype dtype, const void *from, size_t count, float *to)
+{
+    if (dtype == DTYPE_FLOAT32) {
+        memcpy(to, from, count * sizeof *to);
+    } else if (dtype == DTYPE_BFLOAT16) {
+        widen_as(DTYPE_BFLOAT16, from, count, to);
+    } else {
+        widen_as(DTYPE_FLOAT16, from, count, to);
+    }
+}
+
+static void transpose(struct float_rows from, size_t column_count, float *to, size_t to_stride)
+{
+    for (size_t column = 0; column < column_count; column += 4) {
+        for (size_t row = 0; row < MOST_LANES; row += 4) {
+            quad in[4];
+            UNROLLED
+            for (size_t i = 0; i < 4; i++) {
+                memcpy(&in[i], from.values + (row + i) * from.stride + column, sizeof *in);
+            }
+            quad low[2] = {zip_low(in[0], in[2]), zip_low(in[1], in[3])};
+            quad high[2] = {zip_high(in[0], in[2]), zip_high(in[1], in[3])};
+            quad out[4] = {zip_low(low[0], low[1]), zip_high(low[0], low[1]),
+                           zip_low(high[0], high[1]), zip_high(high[0], high[1])};
+            UNROLLED
+            for (size_t i = 0; i < 4; i++) {
+                memcpy(to + (column + i) * to_stride + row, &out[i], sizeof *out);
+            }
+        }
+    }
+}
+
+static void blend(float *sums, float keep, const float *addends, float take, size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        vector kept = load(sums + i, LANES) * keep;
+        store(sums + i, multiply_add(load(addends + i, LANES), splat(take), kept), LANES);
+    }
+}
+
+static float largest(const float *values, size_t count)
+{
+    vector lanes = splat(-INFINITY);
+    size_t whole = round_down(count, LANES);
+    for (size_t i = 0; i < whole; i += LANES) {
+        lanes = larger(load(values + i, LANES), lanes);
+    }
+    float most = lanes[0];
+    UNROLLED
+    for (int lane = 1; lane < LANES; lane++) {
+        most = MAX(lanes[lane], most);
+    }
+    for (size_t i = whole; i < count; i++) {
+        most = MAX(values[i], most);
+    }
+    return most;
+}
+
+static float exponentiate(const float *values, size_t count, float most, float scale, float *out)
+{
+    double total = 0;
+    size_t whole = round_down(count, LANES);
+    for (size_t i = 0; i < whole;) {
+        vector sums = {0};
+        for (size_t end = MIN(i + SUM_RUN, whole); i < end; i += LANES) {
+            vector powers = power_of_two((load(values + i, LANES) - most) * scale);
+            store(out + i, powers, LANES);
+            sums += powers;
+        }
+        total += sum_lanes(sums);
+    }
+    for (size_t i = whole; i < count; i++) {
+        out[i] = power_of_two(splat((values[i] - most) * scale))[0];
+        total += out[i];
+    }
+    return (float)total;
+}
+
+static void norm(const float *values, const float *weights, size_t count, float epsilon, float *out)
+{
+    size_t whole = round_down(count, LANES);
+    vector rest = load(values + whole, count - whole);
+    vector squares = rest * rest;
+    for (size_t i = 0; i < whole; i += LANES) {
+        vector some = load(values + i, LANES);
+        squares = multiply_add(some, some, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / (float)count + epsilon);
+    for (size_t i = 0; i < count; i++) {
+        out[i] = values[i] * scale * weights[i];
+    }
+}
+
+INLINE void gate_some(const float *gates, const float *ups, size_t count, float *out)
+{
+    vector values = load(gates, count);
+    vector powers = power_of_two(smaller(splat(EXPONENT_BIAS), values * -LOG2_E));
+    store(out, values / (1 + powers) * load(ups, count), count);
+}
+
+static void gate(const float *gates, const float *ups, size_t count, float *out)
+{
+    size_t whole = round_down(count, LANES);
+    for (size_t i = 0; i < whole; i += LANES) {
+        gate_some(gates + i, ups + i, LANES, out + i);
+    }
+    if (whole < count) {
+        gate_some(gates + whole, ups + whole, count - whole, out + whole);
+    }
+}
+
+const struct cpu_loops CPU_LOOPS = {
+    .name = CPU_LOOPS_NAME,
+    .tile_rows = TILE_ROWS,
+    .dot = dot,
+    .multiply = multiply,
+    .widen = widen,
+    .transpose = transpose,
+    .blend = blend,
+    .largest = largest,
+    .exponentiate = exponentiate,
+    .norm = norm,
+    .gate = gate,
+};

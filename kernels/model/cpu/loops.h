@@ -1,0 +1,91 @@
+// The inner loops of the CPU's operations, once for each instruction set.
+//
+// Within one set, the bits of a result depend only on the values that go into it: not on how many
+// rows or weights are computed beside it, nor on its place among them.
+#ifndef KVFERRY_KERNELS_MODEL_CPU_LOOPS_H
+#define KVFERRY_KERNELS_MODEL_CPU_LOOPS_H
+
+#include <stdint.h>
+
+#include "kernels/model/dtype.h"
+
+#define LOG2_E 1.44269504F
+
+enum {
+    LINE_BYTES = 64,
+    MOST_LANES = 16,
+    PRODUCT_WIDTH_MULTIPLE = 4 * MOST_LANES,
+};
+
+// Strides are in values, unless their names say otherwise.
+struct float_rows {
+    const float *values;
+    size_t stride;
+};
+
+// out[row][weight] = start[row][weight] + the dot product of in[row] and weights[weight]
+struct dot_products {
+    struct float_rows in;
+    struct float_rows start; // may be `out`
+    float *out;
+    size_t out_stride;
+    const char *weights;
+    size_t weight_stride_bytes;
+    enum dtype dtype; // of the weights
+    uint32_t row_count;
+    uint32_t weight_count;
+    uint32_t depth;    // a multiple of 8
+    const char *ahead; // memory to prefetch at an even pace meanwhile; need not be mapped
+    size_t ahead_bytes;
+};
+
+// out = left * right, where `out` is dense
+struct product {
+    struct float_rows left;
+    struct float_rows right;
+    float *out;
+    uint32_t row_count;
+    uint32_t depth;
+    uint32_t width; // a multiple of PRODUCT_WIDTH_MULTIPLE
+};
+
+struct cpu_loops {
+    const char *name;   // of the instruction set
+    uint32_t tile_rows; // this many rows share one reading of the weights
+
+    void (*dot)(const struct dot_products *job);
+    void (*multiply)(const struct product *job);
+
+    // `count` is a multiple of 8.
+    void (*widen)(enum dtype dtype, const void *from, size_t count, float *to);
+
+    // to[column][row] = from[row][column], for MOST_LANES rows of a multiple of 8 columns
+    void (*transpose)(struct float_rows from, size_t column_count, float *to, size_t to_stride);
+
+    // sums = sums * keep + addends * take, for a multiple of MOST_LANES
+    void (*blend)(float *sums, float keep, const float *addends, float take, size_t count);
+
+    // Passes over NaN, and gives -INFINITY if there is nothing else.
+    float (*largest)(const float *values, size_t count);
+
+    // out = 2 ^ ((values - largest) * scale), which may be in place. Returns their sum.
+    float (*exponentiate)(const float *values, size_t count, float largest, float scale,
+                          float *out);
+
+    // out = weights * values / rms(values), which may be in place
+    void (*norm)(const float *values, const float *weights, size_t count, float epsilon,
+                 float *out);
+
+    // out = silu(gates) * ups
+    void (*gate)(const float *gates, const float *ups, size_t count, float *out);
+};
+
+// The loops that this processor can run, fastest first. Past the last it returns NULL.
+const struct cpu_loops *cpu_loops(size_t index);
+
+// loops.c, compiled once for each instruction set.
+extern const struct cpu_loops cpu_loops_avx512;
+extern const struct cpu_loops cpu_loops_avx2;
+extern const struct cpu_loops cpu_loops_portable;
+
+#endif
