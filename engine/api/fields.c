@@ -122,7 +122,7 @@ json_t *field_array(struct fields *fields, const char *name, size_t max_count)
     return array;
 }
 
-const char *field_text(struct fields *fields, const char *name)
+const char *field_string(struct fields *fields, const char *name)
 {
     json_t *value = field_typed(fields, name, JSON_STRING);
     if (value && strlen(json_string_value(value)) != json_string_length(value)) {

@@ -34,7 +34,7 @@ json_t *field_any(struct fields *fields, const char *name);
 json_t *field_typed(struct fields *fields, const char *name, json_type type);
 json_t *field_required(struct fields *fields, const char *name, json_type type);
 json_t *field_array(struct fields *fields, const char *name, size_t max_count);
-const char *field_text(struct fields *fields, const char *name); // without NULs
+const char *field_string(struct fields *fields, const char *name); // without NULs
 
 bool field_bool(struct fields *fields, const char *name, bool fallback);
 int64_t field_integer(struct fields *fields, const char *name, int64_t low, int64_t high,

@@ -28,7 +28,7 @@ static void read_scheduling(struct request *request, struct fields *fields)
                     "is not supported: leave it out, or make it equal to 'n'");
     }
     request->priority = (int32_t)field_integer(fields, "priority", INT32_MIN, INT32_MAX, 0);
-    const char *salt = field_text(fields, "cache_salt");
+    const char *salt = field_string(fields, "cache_salt");
     if (!salt) {
         return;
     }
@@ -139,7 +139,7 @@ void request_read(struct request *request, const struct served_model *model, con
                     kvf_last_error());
         return;
     }
-    const char *name = field_text(&fields, "model");
+    const char *name = field_string(&fields, "model");
     if (name) {
         check_model_name(model, name, problem);
     }
