@@ -7,7 +7,7 @@
 
 #include "base/clock.h"
 #include "engine/api/replies.h"
-#include "engine/api/stream.h"
+#include "engine/api/sse.h"
 #include "kernels/model/noise.h"
 
 enum {
@@ -27,7 +27,7 @@ struct call {
     LIST_ENTRY(call) link;
     struct api *api;
     struct exchange *exchange; // NULL once the client has its answer, or has gone
-    struct stream stream;      // has the exchange too, from when its headers are sent
+    struct sse stream;         // has the exchange too, from when its headers are sent
     uint64_t arrived_ns;
     struct run *runs; // one for each choice
     size_t job_count;
@@ -81,7 +81,7 @@ static void break_off(struct call *call, const struct problem *problem)
 {
     if (call->stream.exchange) {
         call->api->status_counts[problem_status(problem)]++;
-        stream_break_off(&call->stream, problem);
+        sse_break_off(&call->stream, problem);
     } else {
         reply_problem(call->api, call->exchange, problem);
     }
@@ -105,12 +105,12 @@ static void on_gone(void *context)
 
 static void end_stream_if_over(struct call *call)
 {
-    bool is_complete = call->unfinished_count == 0 && stream_catch_up(&call->stream);
+    bool is_complete = call->unfinished_count == 0 && sse_catch_up(&call->stream);
     if (call->stream.failed) {
         break_off_for_memory(call);
     } else if (is_complete) {
         call->api->status_counts[HTTP_OK]++;
-        stream_end(&call->stream);
+        sse_end(&call->stream);
         let_go(call);
     }
 }
@@ -118,7 +118,7 @@ static void end_stream_if_over(struct call *call)
 static void on_sent(void *context)
 {
     struct call *call = context;
-    stream_catch_up(&call->stream);
+    sse_catch_up(&call->stream);
     end_stream_if_over(call);
     free_if_over(call);
 }
@@ -198,7 +198,7 @@ static void take_token(struct run *run, const struct engine_event *event)
     if (!is_taken) {
         break_off_for_memory(call);
     } else if (call->stream.exchange) {
-        stream_offer(&call->stream, run->choice);
+        sse_offer(&call->stream, run->choice);
         end_stream_if_over(call);
     } else if (call->unfinished_count == 0) {
         answer_in_one_piece(call);
@@ -315,8 +315,8 @@ static void generate(struct call *call)
     } else if (!start_jobs(call, count)) {
         break_off_for_memory(call);
     } else if (call->request.streams) {
-        call->stream = (struct stream){.exchange = call->exchange, .answer = &call->answer};
-        stream_begin(&call->stream);
+        call->stream = (struct sse){.exchange = call->exchange, .answer = &call->answer};
+        sse_begin(&call->stream);
     }
 }
 

@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/thread.h"
 #include "engine/api/api.h"
 #include "tests/support/harness.h"
@@ -131,6 +132,7 @@ static void every_client_hears_what_went_wrong(void **state)
 {
     pthread_t thread;
     kvf_log_set_handler(find_port, NULL);
+    assert_ok(log_set_level("info"));
     assert_ok(thread_start(&thread, "server", serve, NULL));
     EVENTUALLY(port != 0)
         ;

@@ -9,7 +9,7 @@
 
 #include <event2/bufferevent.h>
 
-#include "engine/api/stream.h"
+#include "engine/api/sse.h"
 #include "tests/support/harness.h"
 
 #define REQUEST "POST / HTTP/1.1\r\nContent-Length: 1\r\n\r\nx"
@@ -203,18 +203,18 @@ static void little_is_buffered_for_a_slow_reader_and_nothing_is_lost(void **stat
     struct served_model model = {.name = "m"};
     struct choice choice;
     struct answer answer = {&request, &model, .choices = &choice, .choice_count = 1};
-    struct stream stream = {.exchange = rig.exchange, .answer = &answer};
+    struct sse stream = {.exchange = rig.exchange, .answer = &answer};
     choice_start(&choice, &request, &model, 0);
-    stream_begin(&stream);
+    sse_begin(&stream);
     for (int i = 0; i < 2000; i++) { // and the loop, which would write, does not run
         assert_true(choice_take(&choice, &(struct engine_event){.drawn.token = 777}));
-        stream_offer(&stream, &choice);
+        sse_offer(&stream, &choice);
     }
     assert_in_range(exchange_unsent_bytes(rig.exchange), 1, 65 * KIB);
-    assert_false(stream_catch_up(&stream));
-    EVENTUALLY(turn() && receive(rig.client) && stream_catch_up(&stream))
+    assert_false(sse_catch_up(&stream));
+    EVENTUALLY(turn() && receive(rig.client) && sse_catch_up(&stream))
         ;
-    stream_end(&stream);
+    sse_end(&stream);
     EVENTUALLY(turn() && has_received("[DONE]"))
         ;
     assert_int_equal(count_received("777,") + count_received("777]"), 2000);

@@ -1,4 +1,4 @@
-#include "engine/api/stream.h"
+#include "engine/api/sse.h"
 
 #include <string.h>
 
@@ -13,7 +13,7 @@ static struct buffer start_event(void)
     return event;
 }
 
-static void send_event(struct stream *stream, struct buffer *event)
+static void send_event(struct sse *stream, struct buffer *event)
 {
     buffer_append(event, "\n\n", strlen("\n\n"));
     if (event->failed || !exchange_write(stream->exchange, event->data, event->size)) {
@@ -22,14 +22,14 @@ static void send_event(struct stream *stream, struct buffer *event)
     buffer_free(event);
 }
 
-static void send_json(struct stream *stream, json_t *json)
+static void send_json(struct sse *stream, json_t *json)
 {
     struct buffer event = start_event();
     write_json(json, &event);
     send_event(stream, &event);
 }
 
-static void send_news(struct stream *stream, struct choice *choice)
+static void send_news(struct sse *stream, struct choice *choice)
 {
     if (choice->has_news && !stream->failed) {
         send_json(stream, answer_chunk(stream->answer, choice));
@@ -37,7 +37,7 @@ static void send_news(struct stream *stream, struct choice *choice)
     }
 }
 
-static void send_done(struct stream *stream)
+static void send_done(struct sse *stream)
 {
     struct buffer event = start_event();
     buffer_printf(&event, "[DONE]");
@@ -45,26 +45,26 @@ static void send_done(struct stream *stream)
     exchange_end(stream->exchange);
 }
 
-void stream_begin(struct stream *stream)
+void sse_begin(struct sse *stream)
 {
     exchange_add_header(stream->exchange, "Cache-Control", "no-cache");
     exchange_add_header(stream->exchange, "X-Accel-Buffering", "no"); // for nginx
     exchange_begin(stream->exchange, "text/event-stream; charset=utf-8");
 }
 
-void stream_offer(struct stream *stream, struct choice *choice)
+void sse_offer(struct sse *stream, struct choice *choice)
 {
     if (exchange_unsent_bytes(stream->exchange) < MAX_UNSENT_BYTES) {
         send_news(stream, choice);
     }
 }
 
-bool stream_catch_up(struct stream *stream)
+bool sse_catch_up(struct sse *stream)
 {
     const struct answer *answer = stream->answer;
     for (size_t i = 0; i < answer->choice_count; i++) {
         struct choice *choice = &answer->choices[stream->next_choice];
-        stream_offer(stream, choice);
+        sse_offer(stream, choice);
         if (choice->has_news) {
             return false;
         }
@@ -73,7 +73,7 @@ bool stream_catch_up(struct stream *stream)
     return true;
 }
 
-void stream_end(struct stream *stream)
+void sse_end(struct sse *stream)
 {
     if (stream->answer->request->streams_usage) {
         send_json(stream, answer_usage_chunk(stream->answer));
@@ -81,7 +81,7 @@ void stream_end(struct stream *stream)
     send_done(stream);
 }
 
-void stream_break_off(struct stream *stream, const struct problem *problem)
+void sse_break_off(struct sse *stream, const struct problem *problem)
 {
     for (size_t i = 0; i < stream->answer->choice_count; i++) {
         choice_flush(&stream->answer->choices[i]);
