@@ -1,0 +1,234 @@
+#include "tools/commands/serve_options.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "kvstore/config.h"
+
+enum {
+    MAX_THREADS = 1024,
+    MAX_SEQUENCES = 4096,
+    MAX_ROWS = 65536,
+    MAX_DRAFTS = 16,
+};
+
+// The flags as they are typed.
+struct words {
+    const char *model;
+    const char *revision;
+    const char *served_name;
+    const char *chat_template;
+    const char *host;
+    const char *api_key;
+    const char *device;
+    const char *dtype;
+    const char *policy;
+    const char *store;
+    const char *log_level;
+    uint64_t port;
+    uint64_t thread_count;
+    uint64_t block_tokens;
+    uint64_t block_count;
+    uint64_t max_model_len;
+    uint64_t max_sequences;
+    uint64_t max_rows;
+    uint64_t max_drafts;
+    uint64_t steps_in_flight;
+    uint64_t max_waiting;
+    uint64_t max_body_bytes;
+    uint64_t drain_timeout_ms;
+    uint64_t store_timeout_ms;
+    bool no_store;
+    bool no_tokenizer;
+    bool seeds_weights;
+};
+
+static const struct words defaults = {
+    .host = "127.0.0.1",
+    .device = "auto",
+    .dtype = "auto",
+    .policy = "priority",
+    .port = 8000,
+    .block_tokens = 16,
+    .max_sequences = 256,
+    .max_waiting = 1024,
+    .max_body_bytes = 16 * MIB,
+    .drain_timeout_ms = 30000,
+    .store_timeout_ms = 10000,
+};
+
+#define FIELD(name) offsetof(struct words, name)
+
+const struct flag serve_flags[] = {
+    {"model", OPTION_TEXT, FIELD(model), "DIR|HUB_ID", "the checkpoint (required)"},
+    {"revision", OPTION_TEXT, FIELD(revision), "NAME", "a hub model's branch, tag or commit"},
+    {"served-model-name", OPTION_TEXT, FIELD(served_name), "NAME",
+     "its name in the API (default: as --model)"},
+    {"chat-template", OPTION_TEXT, FIELD(chat_template), "FILE", "in place of the model's own"},
+    {"host", OPTION_TEXT, FIELD(host), "HOST", "to listen on (default: 127.0.0.1)"},
+    {"port", OPTION_COUNT, FIELD(port), "N", "0 takes a free one (default: 8000)"},
+    {"api-key", OPTION_TEXT, FIELD(api_key), "KEY", "require it as a bearer token"},
+    {"device", OPTION_TEXT, FIELD(device), "NAME", "auto, cpu or cuda"},
+    {"dtype", OPTION_TEXT, FIELD(dtype), "NAME", "auto, bfloat16, float16 or float32"},
+    {"threads", OPTION_COUNT, FIELD(thread_count), "N", "that compute on the CPU (default: all)"},
+    {"block-size", OPTION_COUNT, FIELD(block_tokens), "N", "tokens in a KV block (default: 16)"},
+    {"kv-blocks", OPTION_COUNT, FIELD(block_count), "N", "on the device (default: what fits)"},
+    {"max-model-len", OPTION_COUNT, FIELD(max_model_len), "N",
+     "tokens of a prompt and its answer (default: the model's)"},
+    {"max-num-seqs", OPTION_COUNT, FIELD(max_sequences), "N", "answers at a time (default: 256)"},
+    {"max-num-batched-tokens", OPTION_COUNT, FIELD(max_rows), "N",
+     "in a step (default: 8192 on a GPU, 512 on the CPU)"},
+    {"scheduling-policy", OPTION_TEXT, FIELD(policy), "NAME",
+     "priority, or fcfs to ignore requests' priorities"},
+    {"draft-tokens", OPTION_COUNT, FIELD(max_drafts), "N",
+     "guess this many ahead by prompt lookup (default: 0)"},
+    {"steps-in-flight", OPTION_COUNT, FIELD(steps_in_flight), "N",
+     "1 or 2 (default: 2 on a GPU, 1 on the CPU)"},
+    {"max-waiting", OPTION_COUNT, FIELD(max_waiting), "N",
+     "answer 429 when this many wait (default: 1024)"},
+    {"max-body-size", OPTION_SIZE, FIELD(max_body_bytes), "SIZE", "of a request (default: 16MiB)"},
+    {"drain-timeout-ms", OPTION_COUNT, FIELD(drain_timeout_ms), "N",
+     "for requests to finish when told to stop (default: 30000)"},
+    {"store", OPTION_TEXT, FIELD(store), "SOCKET", "use that store in place of an embedded one"},
+    {"no-store", OPTION_SWITCH, FIELD(no_store), NULL, "keep KV on the device only"},
+    {"store-timeout-ms", OPTION_COUNT, FIELD(store_timeout_ms), "N",
+     "compute KV that takes longer to load (default: 10000)"},
+    {"seeded-weights", OPTION_SWITCH, FIELD(seeds_weights), NULL,
+     "random weights in the config's shape, for benchmarks"},
+    {"no-tokenizer", OPTION_SWITCH, FIELD(no_tokenizer), NULL, "take and give token ids only"},
+    {"log-level", OPTION_TEXT, FIELD(log_level), "LEVEL", "debug, info, warning or error"},
+    {0},
+};
+
+static kvf_status check_ranges(const struct words *words)
+{
+    const struct {
+        const char *flag;
+        uint64_t value;
+        uint64_t least;
+        uint64_t most;
+    } ranges[] = {
+        {"port", words->port, 0, UINT16_MAX},
+        {"threads", words->thread_count, 0, MAX_THREADS},
+        {"block-size", words->block_tokens, 1, KVF_MAX_CHUNK_TOKENS},
+        {"kv-blocks", words->block_count, 0, INT32_MAX},
+        {"max-model-len", words->max_model_len, 0, INT32_MAX},
+        {"max-num-seqs", words->max_sequences, 1, MAX_SEQUENCES},
+        {"max-num-batched-tokens", words->max_rows, 0, MAX_ROWS},
+        {"draft-tokens", words->max_drafts, 0, MAX_DRAFTS},
+        {"steps-in-flight", words->steps_in_flight, 0, MARK_COUNT},
+        {"max-waiting", words->max_waiting, 1, INT32_MAX},
+        {"max-body-size", words->max_body_bytes, 1, GIB},
+        {"drain-timeout-ms", words->drain_timeout_ms, 0, INT32_MAX},
+        {"store-timeout-ms", words->store_timeout_ms, 1, INT32_MAX},
+    };
+    for (size_t i = 0; i < COUNT_OF(ranges); i++) {
+        if (ranges[i].value < ranges[i].least || ranges[i].value > ranges[i].most) {
+            return FAIL(KVF_INVALID, "--%s must be from %" PRIu64 " to %" PRIu64, ranges[i].flag,
+                        ranges[i].least, ranges[i].most);
+        }
+    }
+    bool is_power = (words->block_tokens & (words->block_tokens - 1)) == 0;
+    return is_power ? KVF_OK : FAIL(KVF_INVALID, "--block-size must be a power of two");
+}
+
+static kvf_status read_choices(const struct words *words, struct serve_options *options)
+{
+    static const char *const devices[] = {
+        [DEVICE_AUTO] = "auto", [DEVICE_CPU] = "cpu", [DEVICE_CUDA] = "cuda"};
+    struct engine_params *engine = &options->engine;
+    while (strcmp(words->device, devices[engine->device]) != 0) {
+        if (++engine->device == COUNT_OF(devices)) {
+            return FAIL(KVF_INVALID, "--device is '%s', not auto, cpu or cuda", words->device);
+        }
+    }
+    if (dtype_from_name(words->dtype, &options->dtype)) {
+        engine->dtype = &options->dtype;
+    } else if (strcmp(words->dtype, "auto") != 0) {
+        return FAIL(KVF_INVALID, "--dtype is '%s', not auto, bfloat16, float16 or float32",
+                    words->dtype);
+    }
+    engine->ignores_priority = strcmp(words->policy, "fcfs") == 0;
+    if (!engine->ignores_priority && strcmp(words->policy, "priority") != 0) {
+        return FAIL(KVF_INVALID, "--scheduling-policy is '%s', not priority or fcfs",
+                    words->policy);
+    }
+    return KVF_OK;
+}
+
+// The embedded store reads its flags again. Reading them here finds a mistake before the model
+// loads.
+static kvf_status choose_store(const struct words *words, struct serve_options *options)
+{
+    const char *const *store_words = options->store_words.data;
+    if (words->no_store || words->store) {
+        const char *other = words->no_store && words->store ? "--store" : store_words[0];
+        options->engine.socket_path = words->store;
+        return other ? FAIL(KVF_INVALID, "%s cannot go with %s", other,
+                            words->no_store ? "--no-store" : "--store: give it to that store")
+                     : KVF_OK;
+    }
+    struct store_config config = {0};
+    kvf_status status = options_parse(store_flags, store_words, &config, NULL);
+    options->engine.socket_path = config.socket_path;
+    options->engine.store_flags = store_words;
+    store_config_free(&config);
+    TRY(status);
+    status = store_config_read(store_words, "unused", &config);
+    store_config_free(&config);
+    return status;
+}
+
+static void fill(const struct words *words, struct serve_options *options)
+{
+    const char *name = words->served_name ? words->served_name : words->model;
+    bool is_bare_ipv6 = strchr(words->host, ':') && words->host[0] != '[';
+    snprintf(options->address, sizeof options->address, is_bare_ipv6 ? "[%s]:%u" : "%s:%u",
+             words->host, (unsigned)words->port);
+    options->model = words->model;
+    options->revision = words->revision;
+    options->chat_template = words->chat_template;
+    options->no_tokenizer = words->no_tokenizer;
+    options->engine = (struct engine_params){
+        .name = name,
+        .seeds_weights = words->seeds_weights,
+        .thread_count = (uint32_t)words->thread_count,
+        .block_tokens = (uint32_t)words->block_tokens,
+        .block_count = (uint32_t)words->block_count,
+        .max_model_len = (uint32_t)words->max_model_len,
+        .max_sequences = (uint32_t)words->max_sequences,
+        .max_rows = (uint32_t)words->max_rows,
+        .max_drafts = (uint32_t)words->max_drafts,
+        .steps_in_flight = (uint32_t)words->steps_in_flight,
+        .store_timeout_ms = (uint32_t)words->store_timeout_ms,
+    };
+    options->api = (struct api_params){
+        .address = options->address,
+        .model_name = name,
+        .api_key = words->api_key,
+        .max_body_bytes = words->max_body_bytes,
+        .max_waiting = (uint32_t)words->max_waiting,
+        .drain_timeout_ms = (uint32_t)words->drain_timeout_ms,
+    };
+}
+
+kvf_status serve_options_read(const char *const *arguments, struct serve_options *options)
+{
+    *options = (struct serve_options){0};
+    struct words words = defaults;
+    struct buffer own_words = {0};
+    kvf_status status =
+        options_split(serve_flags, store_flags, arguments, &own_words, &options->store_words);
+    status = status == KVF_OK ? options_parse(serve_flags, own_words.data, &words, NULL) : status;
+    buffer_free(&own_words);
+    TRY(status);
+    TRY(words.model ? KVF_OK : FAIL(KVF_INVALID, "--model is required: a folder or a hub id"));
+    TRY(words.log_level ? log_set_level(words.log_level) : KVF_OK);
+    TRY(check_ranges(&words));
+    fill(&words, options);
+    TRY(read_choices(&words, options));
+    return choose_store(&words, options);
+}
