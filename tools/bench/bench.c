@@ -9,6 +9,8 @@
 #include "base/status.h"
 #include "kernels/kv/cpu.h"
 #include "kernels/kv/cuda_module.h"
+#include "tools/bench/percentile.h"
+#include "tools/bench/serve/command.h"
 #include "tools/commands.h"
 
 #define FIELD(name) offsetof(struct bench, name)
@@ -42,17 +44,9 @@ void samples_add(struct samples *samples, double value)
     samples->values[samples->count++] = value;
 }
 
-static int by_value(const void *a, const void *b)
-{
-    double first = *(const double *)a;
-    double second = *(const double *)b;
-    return (first > second) - (first < second);
-}
-
 double samples_median(struct samples *samples)
 {
-    qsort(samples->values, samples->count, sizeof *samples->values, by_value);
-    return (samples->values[(samples->count - 1) / 2] + samples->values[samples->count / 2]) / 2;
+    return percentile(samples->values, samples->count, 50);
 }
 
 double seconds_since(uint64_t start_ns)
@@ -175,6 +169,9 @@ static kvf_status run_suites(struct bench *bench, const bool *chosen, bool all_a
 
 static kvf_status run_bench(const char *const *arguments)
 {
+    if (arguments[0] && strcmp(arguments[0], "serve") == 0) {
+        return bench_serve_command.run(arguments + 1);
+    }
     uint32_t processors = machine_processor_count();
     struct bench bench = {.parent_directory = "/var/tmp",
                           .size_bytes = GIB,
@@ -205,6 +202,7 @@ const struct command bench_command = {
     "Measure this machine, each figure beside its baseline",
     flags,
     "Suites, all by default: gpu, gemm (GEMMs beside transfers), host, disk, lookup, index.\n"
-    "Each starts a store of its own. `index` needs about 12 GiB in --dir.\n",
+    "Each starts a store of its own. `index` needs about 12 GiB in --dir.\n"
+    "`kvferry bench serve --url URL` loads an OpenAI-compatible server, and has its own flags.\n",
     run_bench,
 };
