@@ -1,0 +1,249 @@
+"""Times `kvferry serve` over HTTP with seeded weights, each figure beside its baseline."""
+
+from __future__ import annotations
+
+import argparse
+import http.client
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import kvferry
+from kvferry._timing import FirstTokenTimer
+from kvferry.bench_transformers import SHAPES, build_model, medians_ms
+
+BLOCK_TOKENS = 16
+CONVERSATIONS = 32
+TURNS = 5
+DECODE_STEPS = 64
+TIMEOUT_S = 600
+
+Figures = dict[str, Any]
+
+
+class Server:
+    def __init__(self, port: int) -> None:
+        self.port = port
+
+    def complete(self, prompt: list[int] | list[list[int]], max_tokens: int) -> tuple[float, Any]:
+        """The milliseconds that it took, and where the prompt's tokens came from."""
+        fields = {"model": "seeded", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        body = json.dumps(fields).encode()
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, TIMEOUT_S)) as connection:
+            start = time.perf_counter()
+            connection.request("POST", "/v1/completions", body)
+            reply = json.load(connection.getresponse())
+            elapsed_ms = (time.perf_counter() - start) * 1000
+        if "error" in reply:
+            raise OSError(reply["error"]["message"])
+        return elapsed_ms, reply["usage"]["prompt_tokens_details"]
+
+
+class Bench:
+    def __init__(self, shape: str, shrink: int, runs: int, folder: Path) -> None:
+        self.shape, self.shrink, self.runs, self.folder = shape, shrink, runs, folder
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.config: Any = transformers.LlamaConfig(**SHAPES[shape], eos_token_id=None)
+        self.config.save_pretrained(folder)
+        self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        self.kv_width: int = self.config.num_key_value_heads * self.config.head_dim
+        self.token_bytes = 2 * self.config.num_hidden_layers * self.kv_width * self.dtype.itemsize
+
+    def tokens(self, count: int) -> int:
+        return max(count // self.shrink, 2)
+
+    def prompt(self, count: int) -> list[int]:
+        return random.choices(range(self.config.vocab_size), k=count)
+
+    @contextmanager
+    def serving(self, pool_tokens: int, ram_tokens: int = 0) -> Iterator[Server]:
+        ram_bytes = ram_tokens * self.token_bytes + (64 << 20)
+        flags = ["--model", self.folder, "--served-model-name", "seeded", "--port", 0]
+        flags += ["--seeded-weights", "--no-tokenizer", "--device", self.device.type]
+        flags += ["--dtype", str(self.dtype).removeprefix("torch.")]
+        flags += ["--kv-blocks", pool_tokens // BLOCK_TOKENS + 1]
+        flags += ["--ram", ram_bytes] if ram_tokens else ["--no-store"]
+        command = [kvferry.command_path(), "serve", *map(str, flags)]
+        log = self.folder / "log"
+        with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
+            try:
+                while not (port := re.search(r"on http://\S+:(\d+)\s", log.read_text())):
+                    if process.poll() is not None:
+                        raise OSError(log.read_text())
+                    time.sleep(0.01)
+                if ram_tokens and self.device.type == "cuda":
+                    time.sleep(ram_bytes / 2**30)  # the RAM tier is pinned at over 1 GiB/s
+                yield Server(int(port[1]))
+            finally:
+                process.terminate()
+
+    def prefill(self) -> Figures:
+        count = self.tokens(8192)
+        model = build_model(self.shape, self.device)
+
+        def theirs() -> float:
+            ids = torch.tensor([self.prompt(count)], device=self.device)
+            timer = FirstTokenTimer()
+            model.generate(ids, attention_mask=ids >= 0, max_new_tokens=1, streamer=timer)
+            return timer.first_token_ms
+
+        with self.serving(count + 1) as server:
+            ways = [lambda: server.complete(self.prompt(count), 1)[0], theirs]
+            ours_ms, theirs_ms = medians_ms(ways, self.runs, self.device)
+        speed = theirs_ms / ours_ms
+        return {"ms": ours_ms, "transformers_ms": theirs_ms, "speed_ratio": speed, "target": 1}
+
+    def bytes_per_ms(self) -> float:
+        """The faster of a copy, counting what it reads and writes, and a sum."""
+        source = torch.ones(self.tokens(1 << 30), device=self.device)
+        copy = torch.empty_like(source)
+
+        def timed(copies: bool) -> float:
+            start = time.perf_counter()
+            for _ in range(10):
+                result = copy.copy_(source) if copies else source.sum()
+            result.flatten()[0].item()
+            return (time.perf_counter() - start) * 1000 / 10 / (1 + copies)
+
+        ways = [lambda: timed(True), lambda: timed(False)]
+        return source.nbytes / min(medians_ms(ways, self.runs, self.device))
+
+    def decode_steps(self, server: Server, batch: int, context: int, rate: float) -> Figures:
+        """A step's time is the difference that more new tokens make, with the prompts cached."""
+        prompts = [self.prompt(context) for _ in range(batch)]
+        steps = self.tokens(DECODE_STEPS)
+        short_ms, long_ms = medians_ms(
+            [
+                lambda: server.complete(prompts, steps)[0],
+                lambda: server.complete(prompts, 2 * steps)[0],
+            ],
+            self.runs,
+            self.device,
+        )
+        config = self.config
+        layer_rows = 2 * (config.hidden_size + self.kv_width) + 3 * config.intermediate_size
+        weights = config.hidden_size * (config.num_hidden_layers * layer_rows + config.vocab_size)
+        read_bytes = weights * self.dtype.itemsize + batch * context * self.token_bytes
+        step_ms, bound_ms = (long_ms - short_ms) / steps, read_bytes / rate
+        return {"step_ms": step_ms, "bound_ms": bound_ms, "of_bound": bound_ms / step_ms}
+
+    def decode(self) -> Figures:
+        rate = self.bytes_per_ms()
+        context = self.tokens(4096)
+        with self.serving(64 * (context + 4 * DECODE_STEPS)) as server:
+            return {
+                "memory_gb_per_s": rate / 1e6,
+                "batch_1": self.decode_steps(server, 1, self.tokens(128), rate) | {"target": 0.7},
+                "batch_64": self.decode_steps(server, 64, context, rate) | {"target": 0.65},
+            }
+
+    def ram_hit(self) -> Figures:
+        count = self.tokens(10_000)
+        prompts = [self.prompt(count) for _ in range(2)]
+        hits = []
+
+        def ask() -> float:
+            prompts.reverse()  # each pushes the other off the device
+            elapsed_ms, details = server.complete(prompts[0], 1)
+            hits.append(details["ram_tokens"])
+            return elapsed_ms
+
+        with self.serving(count, 4 * count) as server:
+            (elapsed_ms,) = medians_ms([ask], self.runs, self.device)
+        least = min(hits[-self.runs :])
+        return {"prompt_tokens": count, "ram_tokens": least, "ms": elapsed_ms, "target_ms": 40}
+
+    def converse(self, turns: int) -> tuple[Any, Any]:
+        """What `kvferry bench serve` reports with the store, and without."""
+        context, added, answer = self.tokens(8000), self.tokens(100), self.tokens(50)
+        all_tokens = CONVERSATIONS * (context + turns * (added + answer))
+        flags = ["--token-ids", "--json", "--vocabulary-size", self.config.vocab_size]
+        flags += ["--conversations", CONVERSATIONS, "--turns", turns, "--context-tokens", context]
+        flags += ["--input-tokens", added, "--output-tokens", answer]
+        reports = []
+        for ram_tokens in (all_tokens * 3 // 2, 0):
+            with self.serving(all_tokens // 3, ram_tokens) as server:
+                url = ["--url", f"http://127.0.0.1:{server.port}"]
+                command = [kvferry.command_path(), "bench", "serve", *url, *map(str, flags)]
+                reports.append(json.loads(subprocess.check_output(command)))
+        return reports[0], reports[1]
+
+    def no_reuse(self) -> Figures:
+        with_store, without = self.converse(1)
+        return compare(with_store["all_turns"], without["all_turns"]) | {"target": 0.98}
+
+    def multi_turn(self) -> Figures:
+        with_store, without = self.converse(TURNS)
+        groups = ("all_turns", "later_turns")
+        return {each: compare(with_store[each], without[each]) for each in groups} | {"target": 3}
+
+
+def compare(with_store: Figures, without: Figures) -> Figures:
+    rate = "output_tokens_per_s"
+    return {
+        rate: with_store[rate],
+        f"{rate}_without": without[rate],
+        "ratio": with_store[rate] / without[rate],
+        "cached_share": with_store["cached_share"],
+        "cached_share_without": without["cached_share"],
+    }
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (Bench.prefill, Bench.decode, Bench.ram_hit, Bench.no_reuse, Bench.multi_turn)
+}
+
+
+def show(figures: Figures, indent: str = "") -> None:
+    for name, value in figures.items():
+        label = indent + name.replace("_", " ")
+        if isinstance(value, dict):
+            print(label)
+            show(value, indent + "  ")
+        else:
+            print(f"{label:<36}{round(value, 3) if isinstance(value, float) else value}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m kvferry.bench_serve", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (all)")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
+    parser.add_argument("--shrink", type=int, default=1, help="divides every count of tokens")
+    parser.add_argument("--runs", type=int, default=5, help="timed after warm-up (%(default)s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args()
+    if options.shrink < 1 or options.runs < 1:
+        parser.error("--shrink and --runs must be at least 1")
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}")
+    if not torch.cuda.is_available() and options.shape != "small":
+        parser.error(f"{options.shape} needs a CUDA device; on a CPU pass --shape small")
+    result: Figures = {}
+    with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
+        bench = Bench(options.shape, options.shrink, options.runs, Path(folder))
+        for name in options.suites or SUITES:
+            try:
+                result[name] = SUITES[name](bench)
+            except (OSError, subprocess.CalledProcessError) as error:
+                sys.exit(f"the benchmark failed: {error}")
+            torch.cuda.empty_cache()
+            if not options.json:
+                show({name: result[name]})
+    if options.json:
+        print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
