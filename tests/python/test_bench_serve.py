@@ -11,6 +11,7 @@ import pytest
 
 import kvferry
 from mock_completions import HOLD_S, MODEL, Completions, tokens_of
+from serving import Server, save_chat_model
 from support import DEADLINE_S
 
 SMALL = "--context-tokens 40 --input-tokens 7 --output-tokens 3"
@@ -201,3 +202,20 @@ def test_the_key_and_the_model_are_sent(mock):
 def test_a_wrong_command_line_names_the_cause(mock, line, cause):
     assert cause in run(line.format(url=mock.url), 2).stderr
     assert mock.requests == []
+
+
+def test_our_own_server_reuses_all_but_the_new_tokens(tmp_path):
+    save_chat_model(tmp_path)
+    sizes = "--context-tokens 256 --input-tokens 16 --output-tokens 32 --concurrency 2 --seed 1"
+    line = f"{sizes} --conversations 3 --turns 2 --token-ids --vocabulary-size 256"
+    with Server(tmp_path) as server:
+        ids = measure(server, line)
+        text = measure(server, f"{sizes} --documents 2 --questions 2")
+        [refusal] = measure(server, "--conversations 1", 1)["failures"]
+    assert (ids["first_turns"]["prompt_tokens"], ids["first_turns"]["cached_tokens"]) == (768, 0)
+    assert ids["later_turns"]["prompt_tokens"] == 3 * (256 + 32 + 16)
+    assert ids["later_turns"]["cached_tokens"] > 3 * 256  # so some of each answer too
+    assert ids["all_turns"]["output_tokens"] == 6 * 32
+    assert text["first_turns"]["cached_share"] < 0.1 < 0.8 < text["later_turns"]["cached_share"]
+    assert refusal.startswith("HTTP 400: ")
+    assert "2048" in refusal
