@@ -23,6 +23,8 @@ struct recipe {
     struct span replaced; // empty for nothing
     struct span replacement;
     bool has_byte_fallback;
+    bool drops_opening_marks; // in the first token, what is replaced just goes
+    bool strips_opening_space;
 };
 
 static kvf_status advance(struct recipe *recipe, const json_t *object, enum stage stage)
@@ -54,9 +56,7 @@ static kvf_status read_metaspace(struct recipe *recipe, const json_t *object)
     TRY(field_flag(object, "add_prefix_space", &adds_space));
     TRY(field_text(object, "replacement", &recipe->replaced));
     recipe->replacement = span_of_string(" ");
-    if (adds_space && !field_is(object, "prepend_scheme", "never")) {
-        recipe->decoder->opening_space = OPENING_SPACES_OF_TOKEN;
-    }
+    recipe->drops_opening_marks = adds_space && !field_is(object, "prepend_scheme", "never");
     return advance(recipe, object, STAGE_REPLACE);
 }
 
@@ -64,11 +64,10 @@ static kvf_status read_strip(struct recipe *recipe, const json_t *object)
 {
     double start = json_number_value(field_get(object, "start"));
     if (!field_is(object, "content", " ") || (start != 0 && start != 1) ||
-        json_number_value(field_get(object, "stop")) != 0 ||
-        recipe->decoder->opening_space != OPENING_SPACE_KEPT) {
+        json_number_value(field_get(object, "stop")) != 0 || recipe->drops_opening_marks) {
         return FAIL(KVF_UNSUPPORTED, "the decoder Strip is supported only for one leading space");
     }
-    recipe->decoder->opening_space = start == 1 ? OPENING_SPACE_STRIPPED : OPENING_SPACE_KEPT;
+    recipe->strips_opening_space = start == 1;
     return advance(recipe, object, STAGE_STRIP);
 }
 
@@ -112,39 +111,51 @@ static bool spells_byte(struct span spelling)
            isxdigit((uint8_t)text[3]) && isxdigit((uint8_t)text[4]) && text[5] == '>';
 }
 
-static void append_replaced(const struct recipe *recipe, struct span rest, struct buffer *bytes)
+static void append_replaced(struct span rest, struct span replaced, struct span replacement,
+                            struct buffer *bytes)
 {
-    struct span replaced = recipe->replaced;
     const char *found = NULL;
     while (replaced.size > 0 &&
            (found = memmem(rest.text, rest.size, replaced.text, replaced.size))) {
         buffer_append(bytes, rest.text, found - rest.text);
-        buffer_append(bytes, recipe->replacement.text, recipe->replacement.size);
+        buffer_append(bytes, replacement.text, replacement.size);
         rest = span_part(rest, found - rest.text + replaced.size, rest.size);
     }
     buffer_append(bytes, rest.text, rest.size);
 }
 
-static void set_token(const struct recipe *recipe, uint32_t id, struct span spelling,
-                      bool is_special)
+static struct extent add_bytes(const struct recipe *recipe, struct span spelling,
+                               struct span replacement)
 {
     struct buffer *bytes = &recipe->decoder->bytes;
-    struct decoded_token *token = &recipe->decoder->tokens[id];
-    *token = (struct decoded_token){
-        .offset = bytes->size,
-        .exists = true,
-        .is_special = is_special,
-        .is_fallback_byte = recipe->has_byte_fallback && spells_byte(spelling),
-    };
+    size_t start = bytes->size;
     if (recipe->decoder->is_byte_level) {
         byte_level_read(spelling, bytes);
-    } else if (token->is_fallback_byte) {
+    } else if (recipe->has_byte_fallback && spells_byte(spelling)) {
         uint8_t byte = (uint8_t)strtoul(spelling.text + strlen("<0x"), NULL, 16);
         BUFFER_PUSH(bytes, byte);
     } else {
-        append_replaced(recipe, spelling, bytes);
+        append_replaced(spelling, recipe->replaced, replacement, bytes);
     }
-    token->size_bytes = (uint32_t)(bytes->size - token->offset);
+    bytes->failed |= bytes->size > UINT32_MAX;
+    return bytes->failed ? (struct extent){0}
+                         : (struct extent){(uint32_t)start, (uint32_t)bytes->size};
+}
+
+static void set_token(const struct recipe *recipe, uint32_t id, struct span spelling,
+                      bool is_special)
+{
+    struct extent within = add_bytes(recipe, spelling, recipe->replacement);
+    struct extent opening =
+        recipe->drops_opening_marks ? add_bytes(recipe, spelling, span_of_string("")) : within;
+    struct span bytes = decoder_bytes(recipe->decoder, opening);
+    opening.start += recipe->strips_opening_space && bytes.size > 0 && bytes.text[0] == ' ';
+    recipe->decoder->tokens[id] = (struct decoded_token){
+        .within_text = within,
+        .opening_text = opening,
+        .exists = true,
+        .is_special = is_special,
+    };
 }
 
 kvf_status decoder_read(struct decoder *decoder, const json_t *object,

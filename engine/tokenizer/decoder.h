@@ -4,28 +4,30 @@
 
 #include "engine/tokenizer/added.h"
 
-struct decoded_token {
-    size_t offset; // in the decoder's `bytes`
-    uint32_t size_bytes;
-    bool exists;
-    bool is_special;
-    bool is_fallback_byte;
+// A part of the decoder's `bytes`.
+struct extent {
+    uint32_t start;
+    uint32_t end;
 };
 
-// What becomes of the space that encoding put before a text.
-enum opening_space {
-    OPENING_SPACE_KEPT,
-    OPENING_SPACE_STRIPPED,  // one goes
-    OPENING_SPACES_OF_TOKEN, // all in the first token go
+struct decoded_token {
+    struct extent within_text;
+    struct extent opening_text; // without the space that encoding put before a text
+    bool exists;
+    bool is_special;
 };
 
 struct decoder {
     struct decoded_token *tokens; // by id
     uint32_t size;
     struct buffer bytes;
-    enum opening_space opening_space;
     bool is_byte_level;
 };
+
+static inline struct span decoder_bytes(const struct decoder *decoder, struct extent extent)
+{
+    return span_part(span_of_buffer(&decoder->bytes), extent.start, extent.end);
+}
 
 // Fills a zeroed structure. Free it whatever is returned.
 kvf_status decoder_read(struct decoder *decoder, const json_t *object,

@@ -52,16 +52,11 @@ void detokenizer_push(struct detokenizer *stream, uint32_t token, struct buffer 
         return;
     }
     bool opens_text = !stream->continues_text && !stream->has_begun;
-    bool drops_first = opens_text && decoder->opening_space == OPENING_SPACE_STRIPPED;
-    bool drops_all = opens_text && decoder->opening_space == OPENING_SPACES_OF_TOKEN &&
-                     !decoded->is_fallback_byte;
+    struct span bytes =
+        decoder_bytes(decoder, opens_text ? decoded->opening_text : decoded->within_text);
     stream->has_begun = true;
-    size_t size = 0;
-    const char *bytes = tokenizer_bytes(stream->tokenizer, token, &size);
-    for (size_t i = 0; i < size; i++) {
-        if (bytes[i] != ' ' || !(drops_all || (drops_first && i == 0))) {
-            push_byte(stream, (uint8_t)bytes[i], text);
-        }
+    for (size_t i = 0; i < bytes.size; i++) {
+        push_byte(stream, (uint8_t)bytes.text[i], text);
     }
 }
 

@@ -175,6 +175,9 @@ kvf_status tokenizer_encode(const struct tokenizer *tokenizer, const char *text,
 const char *tokenizer_bytes(const struct tokenizer *tokenizer, uint32_t token, size_t *size_bytes)
 {
     const struct decoder *decoder = &tokenizer->decoder;
-    *size_bytes = token < decoder->size ? decoder->tokens[token].size_bytes : 0;
-    return *size_bytes > 0 ? (const char *)decoder->bytes.data + decoder->tokens[token].offset : "";
+    struct extent extent =
+        token < decoder->size ? decoder->tokens[token].within_text : (struct extent){0};
+    struct span bytes = decoder_bytes(decoder, extent);
+    *size_bytes = bytes.size;
+    return bytes.text;
 }
