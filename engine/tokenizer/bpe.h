@@ -39,7 +39,7 @@ struct bpe {
 };
 
 // Reads "model" into a zeroed structure. Free it whatever is returned.
-kvf_status bpe_read(struct bpe *bpe, const json_t *model);
+kvf_status bpe_read(struct bpe *bpe, const struct description *description);
 void bpe_free(struct bpe *bpe);
 
 // The slot that holds a pair, or else the free one where it belongs.

@@ -30,25 +30,8 @@ static kvf_status check_kind(const json_t *model)
             return FAIL(KVF_UNSUPPORTED, "BPE with %s is not supported", affixes[i]);
         }
     }
-    return KVF_OK;
-}
-
-// A merge is "left right" or ["left", "right"].
-static bool read_pair(const json_t *entry, struct span *left, struct span *right)
-{
-    if (json_is_array(entry)) {
-        *left = span_of_json(json_array_get(entry, 0));
-        *right = span_of_json(json_array_get(entry, 1));
-        return json_array_size(entry) == 2 && left->size > 0 && right->size > 0;
-    }
-    struct span line = span_of_json(entry);
-    const char *space = memchr(line.text, ' ', line.size);
-    if (!space) {
-        return false;
-    }
-    *left = span_part(line, 0, space - line.text);
-    *right = span_part(line, left->size + 1, line.size);
-    return left->size > 0 && right->size > 0;
+    json_t *merges = NULL;
+    return field_list(model, "merges", &merges);
 }
 
 static kvf_status find_listed(const struct bpe *bpe, struct span spelling, uint32_t *token)
@@ -60,14 +43,9 @@ static kvf_status find_listed(const struct bpe *bpe, struct span spelling, uint3
     return KVF_OK;
 }
 
-static kvf_status add_merge(struct bpe *bpe, const json_t *entry, uint32_t rank,
+static kvf_status add_merge(struct bpe *bpe, struct span left, struct span right, uint32_t rank,
                             struct buffer *joined)
 {
-    struct span left;
-    struct span right;
-    if (!read_pair(entry, &left, &right)) {
-        return FAIL(KVF_CORRUPT, "it is not a pair of tokens");
-    }
     buffer_clear(joined);
     buffer_append(joined, left.text, left.size);
     buffer_append(joined, right.text, right.size);
@@ -79,17 +57,16 @@ static kvf_status add_merge(struct bpe *bpe, const json_t *entry, uint32_t rank,
     TRY(find_listed(bpe, right, &merge.right));
     TRY(find_listed(bpe, span_of_buffer(joined), &merge.token));
     *bpe_merge_of(bpe, merge.left, merge.right) = merge;
-    if (strncmp(right.text, SPACE_MARK, strlen(SPACE_MARK)) == 0) {
+    if (span_starts_with(right, span_of_string(SPACE_MARK))) {
         bpe->merges_before_space[(uint8_t)left.text[left.size - 1]] = true;
     }
     return KVF_OK;
 }
 
-static kvf_status read_merges(struct bpe *bpe, const json_t *model)
+static kvf_status read_merges(struct bpe *bpe, const struct description *description)
 {
-    json_t *list = NULL;
-    TRY(field_list(model, "merges", &list));
-    size_t count = json_array_size(list);
+    const struct listed_merge *merges = description->merges.data;
+    size_t count = BUFFER_COUNT(description->merges, struct listed_merge);
     bpe->merge_mask = slots_for(count) - 1;
     bpe->merges = calloc(bpe->merge_mask + 1, sizeof *bpe->merges);
     if (!bpe->merges) {
@@ -99,10 +76,8 @@ static kvf_status read_merges(struct bpe *bpe, const json_t *model)
     kvf_status status = KVF_OK;
     uint32_t rank = 0;
     while (status == KVF_OK && rank < count) {
-        const json_t *entry = json_array_get(list, rank++);
-        if (strncmp(span_of_json(entry).text, "#version", strlen("#version")) != 0) {
-            status = add_merge(bpe, entry, rank, &joined);
-        }
+        const struct listed_merge *merge = &merges[rank++];
+        status = add_merge(bpe, merge->left, merge->right, rank, &joined);
     }
     buffer_free(&joined);
     return status == KVF_OK ? KVF_OK : FAIL(status, "merge %u: %s", rank, kvf_last_error());
@@ -123,15 +98,16 @@ static void fill_tables(struct bpe *bpe, bool has_byte_fallback)
     bpe->has_space_mark = vocabulary_find(&bpe->vocabulary, span_of_string(SPACE_MARK)) != NO_TOKEN;
 }
 
-kvf_status bpe_read(struct bpe *bpe, const json_t *model)
+kvf_status bpe_read(struct bpe *bpe, const struct description *description)
 {
+    const json_t *model = field_get(description->root, "model");
     bool has_byte_fallback = false;
     TRY(check_kind(model));
     TRY(field_flag(model, "byte_fallback", &has_byte_fallback));
     TRY(field_flag(model, "fuse_unk", &bpe->fuses_unknown));
     TRY(field_flag(model, "ignore_merges", &bpe->ignores_merges));
-    TRY(vocabulary_read(&bpe->vocabulary, field_get(model, "vocab")));
-    TRY(read_merges(bpe, model));
+    TRY(vocabulary_read(&bpe->vocabulary, description));
+    TRY(read_merges(bpe, description));
     fill_tables(bpe, has_byte_fallback);
     bpe->unknown = NO_TOKEN;
     if (field_get(model, "unk_token")) {

@@ -14,8 +14,7 @@ json_t *field_get(const json_t *object, const char *name)
 
 bool field_is(const json_t *object, const char *name, const char *expected)
 {
-    struct span text = span_of_json(field_get(object, name));
-    return text.size == strlen(expected) && memcmp(text.text, expected, text.size) == 0;
+    return span_is(span_of_json(field_get(object, name)), expected);
 }
 
 kvf_status field_text(const json_t *object, const char *name, struct span *text)

@@ -2,8 +2,6 @@
 #ifndef KVFERRY_ENGINE_TOKENIZER_FIELDS_H
 #define KVFERRY_ENGINE_TOKENIZER_FIELDS_H
 
-#include <string.h>
-
 #include <jansson.h>
 
 #include "engine/tokenizer/unicode.h"
@@ -12,7 +10,7 @@
 // NULL if it is absent or null.
 json_t *field_get(const json_t *object, const char *name);
 
-// Whether it is this very string.
+// Whether it is this very string. What is not a string counts as "".
 bool field_is(const json_t *object, const char *name, const char *expected);
 
 kvf_status field_text(const json_t *object, const char *name, struct span *text);
@@ -29,11 +27,6 @@ static inline struct span span_of_json(const json_t *string)
 {
     const char *text = json_string_value(string);
     return (struct span){text ? text : "", json_string_length(string)};
-}
-
-static inline struct span span_of_string(const char *text)
-{
-    return (struct span){text, strlen(text)};
 }
 
 // For "%.*s" in a message, cut between two characters if it is long.

@@ -55,12 +55,12 @@ static bool mentions_byte_level(const json_t *pre_tokenizer)
 
 // Byte-level checkpoints and Mistral's name this class too, but transformers takes their file as
 // is.
-static kvf_status uses_llama_class(const json_t *settings, const char *folder,
-                                   const json_t *description, bool *uses)
+static kvf_status uses_llama_class(const json_t *settings, const char *folder, const json_t *root,
+                                   bool *uses)
 {
     *uses = (field_is(settings, "tokenizer_class", "LlamaTokenizer") ||
              field_is(settings, "tokenizer_class", "LlamaTokenizerFast")) &&
-            !mentions_byte_level(field_get(description, "pre_tokenizer"));
+            !mentions_byte_level(field_get(root, "pre_tokenizer"));
     if (*uses) {
         json_t *config = NULL;
         TRY(read_optional(folder, "config.json", &config));
@@ -70,10 +70,10 @@ static kvf_status uses_llama_class(const json_t *settings, const char *folder,
     return KVF_OK;
 }
 
-kvf_status settings_apply_spacing(const json_t *settings, const char *folder, json_t *description)
+kvf_status settings_apply_spacing(const json_t *settings, const char *folder, json_t *root)
 {
     bool applies = false;
-    TRY(uses_llama_class(settings, folder, description, &applies));
+    TRY(uses_llama_class(settings, folder, root, &applies));
     if (!applies) {
         return KVF_OK;
     }
@@ -90,7 +90,7 @@ kvf_status settings_apply_spacing(const json_t *settings, const char *folder, js
         "split", false, "decoder", "type", "Sequence", "decoders", "type", "Replace", "pattern",
         "String", SPACE_MARK, "content", " ", "type", "ByteFallback", "type", "Fuse", "type",
         "Strip", "content", " ", "start", (int)adds_space);
-    bool is_applied = json_object_update(description, parts) == 0;
+    bool is_applied = json_object_update(root, parts) == 0;
     json_decref(parts);
     return is_applied ? KVF_OK : FAIL_NO_MEMORY();
 }

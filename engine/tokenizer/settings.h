@@ -10,8 +10,8 @@
 // tokenizer_config.json, with what special_tokens_map.json adds. Either may be absent.
 kvf_status settings_read(const char *folder, json_t **settings);
 
-// Rewrites tokenizer.json's `description` where `legacy` and `add_prefix_space` govern spaces.
-kvf_status settings_apply_spacing(const json_t *settings, const char *folder, json_t *description);
+// Rewrites the root of tokenizer.json where `legacy` and `add_prefix_space` govern spaces.
+kvf_status settings_apply_spacing(const json_t *settings, const char *folder, json_t *root);
 
 // Adds the tokens of added_tokens_decoder, and the special tokens that are named but still absent.
 kvf_status settings_add_tokens(json_t *settings, const struct vocabulary *vocabulary,

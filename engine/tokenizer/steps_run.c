@@ -1,5 +1,3 @@
-#include <string.h>
-
 #include "base/status.h"
 #include "engine/tokenizer/byte_level.h"
 #include "engine/tokenizer/steps.h"
@@ -94,7 +92,7 @@ static kvf_status replace(const struct step *step, struct search *search, struct
 static void prepend(const struct step *step, struct span text, bool opens_text, struct buffer *out)
 {
     struct span prefix = span_of_buffer(&step->text);
-    bool is_absent = text.size < prefix.size || memcmp(text.text, prefix.text, prefix.size) != 0;
+    bool is_absent = !span_starts_with(text, prefix);
     if (step->kind == STEP_PREPEND ||
         (is_absent && (step->kind == STEP_ENSURE_PREFIX || opens_text))) {
         buffer_append(out, prefix.text, prefix.size);

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/status.h"
-#include "engine/checkpoint/json_file.h"
 #include "engine/tokenizer/fields.h"
 #include "engine/tokenizer/parts.h"
 #include "engine/tokenizer/settings.h"
@@ -17,15 +16,16 @@ struct encoding {
     struct buffer *tokens;
 };
 
-static kvf_status read_input_side(struct tokenizer *tokenizer, const json_t *description)
+static kvf_status read_input_side(struct tokenizer *tokenizer,
+                                  const struct description *description)
 {
-    TRY(bpe_read(&tokenizer->model, field_get(description, "model")));
-    TRY(steps_read_normalizer(&tokenizer->normalizer, field_get(description, "normalizer")));
-    TRY(steps_read_pre_tokenizer(&tokenizer->pre_tokenizer,
-                                 field_get(description, "pre_tokenizer")));
+    const json_t *root = description->root;
+    TRY(bpe_read(&tokenizer->model, description));
+    TRY(steps_read_normalizer(&tokenizer->normalizer, field_get(root, "normalizer")));
+    TRY(steps_read_pre_tokenizer(&tokenizer->pre_tokenizer, field_get(root, "pre_tokenizer")));
     json_t *list = NULL;
-    if (field_get(description, "added_tokens")) {
-        TRY(field_list(description, "added_tokens", &list));
+    if (field_get(root, "added_tokens")) {
+        TRY(field_list(root, "added_tokens", &list));
     }
     for (size_t i = 0; i < json_array_size(list); i++) {
         TRY(added_read(&tokenizer->added, &tokenizer->model.vocabulary, json_array_get(list, i)));
@@ -34,12 +34,12 @@ static kvf_status read_input_side(struct tokenizer *tokenizer, const json_t *des
 }
 
 // These parts need every token to be known.
-static kvf_status read_output_side(struct tokenizer *tokenizer, const json_t *description)
+static kvf_status read_output_side(struct tokenizer *tokenizer, const json_t *root)
 {
     TRY(added_finish(&tokenizer->added, &tokenizer->normalizer));
-    TRY(decoder_read(&tokenizer->decoder, field_get(description, "decoder"),
-                     &tokenizer->model.vocabulary, &tokenizer->added));
-    return post_processor_read(&tokenizer->post_processor, field_get(description, "post_processor"),
+    TRY(decoder_read(&tokenizer->decoder, field_get(root, "decoder"), &tokenizer->model.vocabulary,
+                     &tokenizer->added));
+    return post_processor_read(&tokenizer->post_processor, field_get(root, "post_processor"),
                                tokenizer_size(tokenizer));
 }
 
@@ -49,16 +49,16 @@ static kvf_status in_file(const char *folder, const char *name, kvf_status statu
 }
 
 // The caller frees the two documents, whatever is returned.
-static kvf_status read_folder(struct tokenizer *tokenizer, const char *folder, json_t **description,
-                              json_t **settings)
+static kvf_status read_folder(struct tokenizer *tokenizer, const char *folder,
+                              struct description *description, json_t **settings)
 {
-    TRY(json_file_read(folder, "tokenizer.json", description));
+    TRY(description_read(description, folder));
     TRY(settings_read(folder, settings));
-    TRY(settings_apply_spacing(*settings, folder, *description));
-    TRY(in_file(folder, "tokenizer.json", read_input_side(tokenizer, *description)));
+    TRY(settings_apply_spacing(*settings, folder, description->root));
+    TRY(in_file(folder, "tokenizer.json", read_input_side(tokenizer, description)));
     TRY(in_file(folder, "tokenizer_config.json",
                 settings_add_tokens(*settings, &tokenizer->model.vocabulary, &tokenizer->added)));
-    return in_file(folder, "tokenizer.json", read_output_side(tokenizer, *description));
+    return in_file(folder, "tokenizer.json", read_output_side(tokenizer, description->root));
 }
 
 kvf_status tokenizer_open(const char *folder, struct tokenizer **tokenizer)
@@ -67,10 +67,10 @@ kvf_status tokenizer_open(const char *folder, struct tokenizer **tokenizer)
     if (!opened) {
         return FAIL_NO_MEMORY();
     }
-    json_t *description = NULL;
+    struct description description = {0};
     json_t *settings = NULL;
     kvf_status status = read_folder(opened, folder, &description, &settings);
-    json_decref(description);
+    description_free(&description);
     json_decref(settings);
     if (status != KVF_OK) {
         tokenizer_close(opened);

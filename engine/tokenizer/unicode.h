@@ -2,23 +2,9 @@
 #ifndef KVFERRY_ENGINE_TOKENIZER_UNICODE_H
 #define KVFERRY_ENGINE_TOKENIZER_UNICODE_H
 
-#include "base/buffer.h"
+#include "engine/tokenizer/span.h"
 
-// Borrowed bytes, which may include NULs. Everything below takes only valid UTF-8.
-struct span {
-    const char *text;
-    size_t size;
-};
-
-static inline struct span span_part(struct span whole, size_t start, size_t end)
-{
-    return (struct span){whole.text + start, end - start};
-}
-
-static inline struct span span_of_buffer(const struct buffer *buffer)
-{
-    return (struct span){buffer->data ? buffer->data : "", buffer->size};
-}
+// Unless they say otherwise, these take only valid UTF-8.
 
 static inline bool utf8_continues(char byte)
 {

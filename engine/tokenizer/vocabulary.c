@@ -40,21 +40,19 @@ uint32_t vocabulary_find(const struct vocabulary *vocabulary, struct span spelli
     return *slot_of(vocabulary, spelling);
 }
 
-static kvf_status allocate(struct vocabulary *vocabulary, json_t *object)
+static kvf_status allocate(struct vocabulary *vocabulary, const struct listed_token *tokens,
+                           size_t count)
 {
     size_t text_bytes = 0;
-    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
-        struct span spelling = span_of_string(json_object_iter_key(at));
-        const json_t *value = json_object_iter_value(at);
-        json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
-        if (id < 0 || id >= ID_LIMIT) {
-            return FAIL(KVF_CORRUPT, "the id of \"%.*s\" must be a whole number from 0 to %d",
-                        SPAN_SHOWN(spelling), ID_LIMIT - 1);
+    for (size_t i = 0; i < count; i++) {
+        if (tokens[i].id >= ID_LIMIT) {
+            return FAIL(KVF_CORRUPT, "the id of \"%.*s\" must be below %d",
+                        SPAN_SHOWN(tokens[i].spelling), ID_LIMIT);
         }
-        vocabulary->size = MAX(vocabulary->size, (uint32_t)id + 1);
-        vocabulary->count++;
-        text_bytes += spelling.size;
+        vocabulary->size = MAX(vocabulary->size, tokens[i].id + 1);
+        text_bytes += tokens[i].spelling.size;
     }
+    vocabulary->count = (uint32_t)count;
     if (vocabulary->size == 0) {
         return FAIL(KVF_CORRUPT, "\"vocab\" must be an object that holds tokens");
     }
@@ -70,19 +68,24 @@ static kvf_status allocate(struct vocabulary *vocabulary, json_t *object)
     return KVF_OK;
 }
 
-kvf_status vocabulary_read(struct vocabulary *vocabulary, json_t *object)
+kvf_status vocabulary_read(struct vocabulary *vocabulary, const struct description *description)
 {
-    TRY(allocate(vocabulary, object));
+    const struct listed_token *tokens = description->tokens.data;
+    size_t count = BUFFER_COUNT(description->tokens, struct listed_token);
+    TRY(allocate(vocabulary, tokens, count));
     char *next = vocabulary->text;
-    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
-        struct span spelling = span_of_string(json_object_iter_key(at));
-        uint32_t id = (uint32_t)json_integer_value(json_object_iter_value(at));
-        if (vocabulary->spellings[id].text) {
-            return FAIL(KVF_CORRUPT, "two tokens have the id %u", id);
+    for (size_t i = 0; i < count; i++) {
+        struct span spelling = tokens[i].spelling;
+        uint32_t *slot = slot_of(vocabulary, spelling);
+        if (*slot != NO_TOKEN) {
+            return FAIL(KVF_CORRUPT, "\"%.*s\" is in the vocabulary twice", SPAN_SHOWN(spelling));
         }
-        vocabulary->spellings[id] = (struct span){next, spelling.size};
+        if (vocabulary->spellings[tokens[i].id].text) {
+            return FAIL(KVF_CORRUPT, "two tokens have the id %u", tokens[i].id);
+        }
+        *slot = tokens[i].id;
+        vocabulary->spellings[*slot] = (struct span){next, spelling.size};
         next = mempcpy(next, spelling.text, spelling.size);
-        *slot_of(vocabulary, spelling) = id;
     }
     return KVF_OK;
 }

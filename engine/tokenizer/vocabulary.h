@@ -2,12 +2,7 @@
 #ifndef KVFERRY_ENGINE_TOKENIZER_VOCABULARY_H
 #define KVFERRY_ENGINE_TOKENIZER_VOCABULARY_H
 
-#include <jansson.h>
-
-#include "engine/tokenizer/unicode.h"
-#include "kvferry.h"
-
-#define NO_TOKEN UINT32_MAX
+#include "engine/tokenizer/description.h"
 
 struct vocabulary {
     uint32_t count;
@@ -18,8 +13,8 @@ struct vocabulary {
     size_t slot_mask;
 };
 
-// Reads "vocab" into a zeroed structure. Free it whatever is returned.
-kvf_status vocabulary_read(struct vocabulary *vocabulary, json_t *object);
+// Fills a zeroed structure. Free it whatever is returned.
+kvf_status vocabulary_read(struct vocabulary *vocabulary, const struct description *description);
 void vocabulary_free(struct vocabulary *vocabulary);
 
 // Or NO_TOKEN.

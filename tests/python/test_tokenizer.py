@@ -145,7 +145,8 @@ def test_tokens_after_a_prompt_keep_their_space(name, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
 def test_size_spellings_and_bytes(name, tmp_path):
     reference = saved(family(name), tmp_path)
-    ids, size = reference.get_vocab(), reference.get_vocab_size()
+    ids = {spelling: n for spelling, n in reference.get_vocab().items() if "\0" not in spelling}
+    size = reference.get_vocab_size()
     found = ask(tmp_path, [f"find {spelling.encode().hex()}" for spelling in [*ids, "<absent>"]])
     assert found == [*([str(token)] for token in ids.values()), []]
     text = " é\U000e0041 ferry<think>"
@@ -207,7 +208,7 @@ def test_settings_apply_as_in_transformers(name, model_type, settings, token_map
     assert decode(tmp_path, sequences, keeps_special=False) == expected
 
 
-def test_merges_may_be_strings(tmp_path):
+def test_merges_may_be_strings_and_characters_escaped(tmp_path):
     description = json.loads(family_json("gpt2"))
     description["model"]["merges"] = [" ".join(pair) for pair in description["model"]["merges"]]
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))
@@ -243,6 +244,8 @@ def split_on(regex):
         ("model.vocab.<s>", 0, "corrupt", "two tokens have the id 0"),
         ("model.vocab.<s>", 2**40, "corrupt", 'the id of "<s>"'),
         ("model.merges.2", ["a", "<gone>"], "corrupt", 'merge 3: "<gone>" is not in'),
+        ("model.vocab.<s>", 1.5, "corrupt", 'the id of "<s>"'),
+        ("model.merges", 7, "corrupt", '"merges" must be a list'),
         ("model.merges.2", "a", "corrupt", "merge 3: it is not a pair"),
         ("model.unk_token", "<gone>", "corrupt", "unk_token"),
         ("added_tokens.0.lstrip", "yes", "corrupt", '"lstrip" must be true or false'),
@@ -266,6 +269,8 @@ def test_missing_and_damaged_files_are_named(tmp_path):
     assert f"cannot open {tmp_path}/tokenizer.json" in run_probe(tmp_path).stderr
     (tmp_path / "tokenizer.json").write_text(family_json("gpt2")[:5000])
     assert "tokenizer.json is not JSON" in run_probe(tmp_path).stderr
+    (tmp_path / "tokenizer.json").write_text("[]")
+    assert "not a JSON object" in run_probe(tmp_path).stderr
     saved(family("gpt2"), tmp_path)
     (tmp_path / "tokenizer_config.json").write_text("{")
     assert "tokenizer_config.json is not JSON" in run_probe(tmp_path).stderr

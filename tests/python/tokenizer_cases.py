@@ -15,8 +15,9 @@ PROSE = [
     "The ferry leaves at 7:45, and it's never late; we'll see. THEY'RE here, I'd say.",
     "def area(r):\n\tif r <= 0.5:\n\t\treturn {'a': [1, 22, 333]}  # small\r\n    x->y /= 10000;\n",
     "Größere Fähren überqueren die Straße. Où êtes-vous allé? ¿Cuándo? Tiếng Việt đẹp",
-    "Паром отходит утром. Το πλοίο φεύγει. העברית מימין العَبّارة تغادر ١٢٣",
-    "渡船早上出发，一共１２３人。フェリーが出ます。배가 아침에 떠납니다 नौका सुबह जाती है เรือออกตอนเช้า",  # noqa: RUF001
+    "Паром отходит утром. πλοίο φεύγει. העברית מימין العَبّارة تغادر ١٢٣",
+    "渡船早上出发，一共１２３人。フェリーが出ます。",  # noqa: RUF001
+    "배가 아침에 떠납니다 नौका सुबह जाती है เรือออกตอนเช้า",
     "👍🏽 👩‍👩‍👧 🇳🇴 ❤️ 🎉🎉 <b>bold</b> </i> https://example.org/a/b?c=1",
 ]
 ODDITIES = [
@@ -69,8 +70,7 @@ def train(pre_tokenizer, normalizer, decoder, first_tokens, **options):
     tokenizer = Tokenizer(models.BPE(**options))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
     trainer = trainers.BpeTrainer(vocab_size=1100, max_token_length=12, show_progress=False)
-    corpus = [text.replace("\0", "") for text in [*PROSE * 4, *texts(0, 60, plain=True)]]
-    tokenizer.train_from_iterator(corpus, trainer)
+    tokenizer.train_from_iterator([*PROSE * 4, *texts(0, 60, plain=True)], trainer)
     description = json.loads(tokenizer.to_str())
     model = description["model"]
     if options.get("ignore_merges"):  # so that some words are tokens that merging does not reach
