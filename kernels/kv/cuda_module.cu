@@ -34,7 +34,6 @@ struct Lane {
 struct Direction {
     std::mutex queueing;
     cudaStream_t copies;
-
     cudaStream_t kernels;
     Lane lanes[KV_CUDA_LANES];
 };
@@ -158,7 +157,6 @@ kvf_status launch_kernel(const Lane &lane, const kv_batch &batch, const PlanLayo
         reinterpret_cast<uint64_t *>(lane.host_plan + layout.checksums),
         kv::default_secret(),
     };
-
     kv::Kernel kernel = kv::choose_kernel(batch.direction, alignment);
     kernel<<<batch.cell_count, kv::BLOCK_THREADS, 0, stream>>>(launch);
     CUDA_TRY(cudaGetLastError());
@@ -234,7 +232,6 @@ kvf_status open_direction(Direction &direction, size_t lane_bytes)
     CUDA_TRY(cudaDeviceGetStreamPriorityRange(&least, &greatest));
     CUDA_TRY(cudaStreamCreateWithPriority(&direction.copies, cudaStreamNonBlocking, greatest));
     CUDA_TRY(cudaStreamCreateWithPriority(&direction.kernels, cudaStreamNonBlocking, greatest));
-
     for (Lane &lane : direction.lanes) {
         constexpr unsigned untimed = cudaEventDisableTiming;
         CUDA_TRY(cudaEventCreateWithFlags(&lane.handed_over, untimed));
