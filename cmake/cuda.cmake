@@ -28,16 +28,20 @@ function(add_cuda_module name source)
                                                    CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(kvferry_${name} PRIVATE -Xcompiler=-Wall,-Wextra
                          $<$<BOOL:${KVFERRY_WERROR}>:-Werror=all-warnings>)
-  target_link_libraries(kvferry_${name} PRIVATE CUDA::cuda_driver ${ARGN})
+  target_link_libraries(kvferry_${name} PRIVATE ${ARGN})
   # The toolkit's stub of the driver must never be found at run time.
   set_target_properties(kvferry_${name} PROPERTIES SKIP_BUILD_RPATH ON)
   target_link_options(kvferry_${name} PRIVATE LINKER:--exclude-libs,ALL)
   set(installed_targets ${installed_targets} kvferry_${name} PARENT_SCOPE)
 endfunction()
 
-add_cuda_module(cuda kernels/kv/cuda_module.cu)
+add_cuda_module(cuda kernels/kv/cuda_module.cu CUDA::cuda_driver)
 if(TARGET CUDA::cublas)
-  add_cuda_module(bench_cuda tools/bench/gpu_tools.cu CUDA::cublas)
+  add_cuda_module(bench_cuda tools/bench/gpu_tools.cu CUDA::cuda_driver CUDA::cublas)
+  # Not linked to the driver, so that it loads without one and can say that there is none.
+  add_cuda_module(model_cuda kernels/model/cuda/module.cu CUDA::cublasLt Threads::Threads)
   # cuBLAS may lie off the loader's path.
-  target_link_options(kvferry_bench_cuda PRIVATE LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR})
+  foreach(name bench_cuda model_cuda)
+    target_link_options(kvferry_${name} PRIVATE LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR})
+  endforeach()
 endif()
