@@ -4,6 +4,7 @@
 
 #include "engine/template/jinja/jinja.h"
 #include "engine/template/sources.h"
+#include "engine/template/variables.h"
 
 struct chat_template {
     struct work work; // holds both templates
@@ -91,60 +92,11 @@ bool chat_template_has_hermes_calls(const struct chat_template *chat)
            jinja_says(&chat->with_tools, "\"arguments\":");
 }
 
-// As transformers does, drops a message's nulls and offers its reasoning under both usual names.
-static struct value prepare_message(struct work *work, const struct dict *given)
-{
-    static const char *const reasoning_keys[] = {"reasoning_content", "thinking", "reasoning"};
-    struct value reasoning = NONE_VALUE;
-    for (size_t i = 0; reasoning.kind == VALUE_NONE && i < COUNT_OF(reasoning_keys); i++) {
-        const struct value *found = dict_find(work, given, value_string(reasoning_keys[i]));
-        reasoning = found ? *found : reasoning;
-    }
-    struct value message = dict_new(work);
-    if (reasoning.kind != VALUE_NONE) {
-        dict_set(work, message.dict, value_string("thinking"), reasoning);
-    }
-    for (size_t i = 0; i < given->keys.size; i++) {
-        if (given->values.items[i].kind != VALUE_NONE) {
-            dict_set(work, message.dict, given->keys.items[i], given->values.items[i]);
-        }
-    }
-    if (reasoning.kind != VALUE_NONE) {
-        dict_set(work, message.dict, value_string("reasoning_content"), reasoning);
-    }
-    return message;
-}
-
-static void prepare_messages(struct work *work, struct dict *variables)
-{
-    const struct value *given = dict_find(work, variables, value_string("messages"));
-    if (!given || given->kind != VALUE_LIST || given->size == 0) {
-        WORK_FAIL(work, "messages must be a list of at least one message");
-    }
-    struct value messages = EMPTY_LIST;
-    for (size_t i = 0; i < given->size; i++) {
-        if (given->items[i].kind != VALUE_DICT) {
-            WORK_FAIL(work, "messages[%zu] must be an object", i);
-        }
-        list_push(work, &messages, prepare_message(work, given->items[i].dict));
-    }
-    dict_set(work, variables, value_string("messages"), messages);
-}
-
 static void run_renderer(struct work *work, void *context)
 {
     const struct rendering *rendering = context;
     const struct chat_template *chat = rendering->chat;
-    struct dict *variables = value_from_json(work, chat->special_tokens).dict;
-    dict_set(work, variables, value_string("tools"), NONE_VALUE);
-    dict_set(work, variables, value_string("documents"), NONE_VALUE);
-    dict_set(work, variables, value_string("add_generation_prompt"), value_boolean(false));
-    const struct dict *given = value_from_json(work, rendering->variables).dict;
-    for (size_t i = 0; i < given->keys.size; i++) {
-        dict_set(work, variables, given->keys.items[i], given->values.items[i]);
-    }
-    prepare_messages(work, variables);
-
+    struct dict *variables = template_variables(work, chat->special_tokens, rendering->variables);
     const json_t *tools = json_object_get(rendering->variables, "tools");
     bool has_tools = tools && !json_is_null(tools);
     struct value text = jinja_render(work, has_tools ? &chat->with_tools : &chat->usual, variables);

@@ -154,6 +154,15 @@ static struct value to_number(const struct call *call)
     return value_integer(number.kind == VALUE_REAL ? (int64_t)number.real : number.integer);
 }
 
+static struct value absolute(const struct call *call)
+{
+    bool is_negative = value_is_number(call->self) && signbit(value_as_real(call->self));
+    struct call sign = *call;
+    sign.builtin =
+        builtin_find(jinja_operators, value_string(is_negative ? "a minus sign" : "a plus sign"));
+    return sign.builtin->run(&sign);
+}
+
 const struct builtin jinja_filters[] = {
     {"string", "", to_string, 0},
     {"safe", "", mark_safe, 0},
@@ -171,5 +180,6 @@ const struct builtin jinja_filters[] = {
     {"tojson", "ensure_ascii indent separators sort_keys", to_json, 0},
     {"int", "default", to_number, VALUE_INTEGER},
     {"float", "default", to_number, VALUE_REAL},
+    {"abs", "", absolute, 0},
     {0},
 };

@@ -93,7 +93,7 @@ static int32_t read_escape(struct lexer *lexer)
 {
     static const char letters[] = "\\'\"abfnrtv";
     static const char characters[] = "\\'\"\a\b\f\n\r\t\v";
-    const char *letter = memchr(letters, *lexer->at, strlen(letters));
+    const char *letter = memchr(letters, *lexer->at, sizeof letters - 1);
     if (letter) {
         lexer->at++;
         return characters[letter - letters];

@@ -53,6 +53,33 @@ struct node *parser_node(struct parser *parser, enum node_kind kind, struct node
     return node;
 }
 
+struct node *parser_constant(struct parser *parser, struct value value)
+{
+    struct node *node = parser_node(parser, NODE_CONSTANT, NULL);
+    node->value = value;
+    return node;
+}
+
+struct node *parser_apply(struct parser *parser, const struct builtin *builtin,
+                          struct node *subject, struct node *arguments)
+{
+    struct node *node = parser_node(parser, NODE_BUILTIN, subject);
+    node->builtin = builtin;
+    node->arguments = arguments;
+    size_t position = 0;
+    for (struct node *at = arguments; at && builtin->parameters; at = at->next) {
+        at->slot = builtin_slot(parser->work, builtin, at->keyword, position++);
+    }
+    return node;
+}
+
+struct node *parser_operate(struct parser *parser, const char *name, struct node *subject,
+                            struct node *arguments)
+{
+    return parser_apply(parser, builtin_find(jinja_operators, value_string(name)), subject,
+                        arguments);
+}
+
 struct node *parser_tuple(struct parser *parser, struct node *(*parse_item)(struct parser *))
 {
     struct node *last = parse_item(parser);

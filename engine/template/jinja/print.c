@@ -74,8 +74,8 @@ static void print_escape(struct printer *printer, uint32_t code)
     static const char characters[] = "\\'\"\n\r\t\b\f";
     static const char letters[] = "\\'\"nrtbf";
     bool is_json = printer->style->is_json;
-    size_t count = strlen(characters) - (is_json ? 0 : strlen("\b\f"));
-    const char *known = code < 0x80 ? memchr(characters, (int)code, count) : NULL;
+    bool has_letter = code > 0 && code < 0x80 && (is_json || (code != '\b' && code != '\f'));
+    const char *known = has_letter ? strchr(characters, (int)code) : NULL;
     char piece[PIECE_BYTES];
     if (known) {
         snprintf(piece, sizeof piece, "\\%c", letters[known - characters]);

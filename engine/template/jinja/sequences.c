@@ -28,7 +28,7 @@ static struct value length(const struct call *call)
 // The variant is the index.
 static struct value end_item(const struct call *call)
 {
-    struct value list = to_list(call);
+    struct value list = call->self.kind == VALUE_STRING ? call->self : to_list(call);
     if (call->self.kind == VALUE_ITERATOR && list.size > 0) {
         *call->self.pending =
             (struct value){.kind = VALUE_LIST, .items = list.items + 1, .size = list.size - 1};

@@ -172,8 +172,7 @@ static struct node *parse_statement(struct parser *parser)
     struct value text = parser_take(parser);
     struct node *node = parser_node(parser, NODE_PRINT, NULL);
     if (is_text) {
-        node->subject = parser_node(parser, NODE_CONSTANT, NULL);
-        node->subject->value = text;
+        node->subject = parser_constant(parser, text);
     } else {
         node->subject = parser_tuple(parser, parser_expression);
         parser_expect(parser, "}}");

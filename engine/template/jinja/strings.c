@@ -1,87 +1,5 @@
 #include "engine/template/jinja/strings.h"
 
-#include <utf8proc.h>
-
-enum {
-    NEXT_LINE = 0x85,
-    SHARP_S = 0xdf,
-    LINE_SEPARATOR = 0x2028,
-    PARAGRAPH_SEPARATOR = 0x2029,
-};
-
-static bool is_one_of(int32_t code, const char *characters)
-{
-    return code > 0 && code < 0x80 && strchr(characters, code);
-}
-
-static bool ends_line(int32_t code)
-{
-    return is_one_of(code, "\n\v\f\r\x1c\x1d\x1e") || code == NEXT_LINE || code == LINE_SEPARATOR ||
-           code == PARAGRAPH_SEPARATOR;
-}
-
-bool code_point_is_space(int32_t code)
-{
-    return is_one_of(code, "\t\x1f") || ends_line(code) ||
-           utf8proc_category(code) == UTF8PROC_CATEGORY_ZS;
-}
-
-static bool continues_character(char byte)
-{
-    return (byte & 0xc0) == 0x80;
-}
-
-int32_t string_next(struct work *work, struct value string, size_t *offset)
-{
-    int32_t code = -1;
-    ssize_t size = utf8proc_iterate((const uint8_t *)string.bytes + *offset,
-                                    (ssize_t)(string.size - *offset), &code);
-    work_step(work, 0);
-    *offset += MAX(size, 1);
-    return code;
-}
-
-void string_append_code_point(struct work *work, struct value *string, int32_t code)
-{
-    uint8_t bytes[4];
-    string_append(work, string, value_bytes((char *)bytes, utf8proc_encode_char(code, bytes)));
-}
-
-struct value string_part(struct value string, size_t start_offset, size_t end_offset)
-{
-    string.bytes += start_offset;
-    string.size = end_offset - start_offset;
-    return string;
-}
-
-size_t string_length(struct work *work, struct value string)
-{
-    size_t length = 0;
-    work_step(work, string.size);
-    for (size_t i = 0; i < string.size; i++) {
-        length += !continues_character(string.bytes[i]);
-    }
-    return length;
-}
-
-size_t string_offset(struct work *work, struct value string, size_t index)
-{
-    size_t offset = 0;
-    while (offset < string.size && (continues_character(string.bytes[offset]) || index-- > 0)) {
-        offset++;
-    }
-    work_step(work, offset);
-    return offset;
-}
-
-size_t string_find(struct work *work, struct value string, struct value part, size_t from_offset)
-{
-    const char *start = string.bytes + from_offset;
-    const char *found = memmem(start, string.size - from_offset, part.bytes, part.size);
-    work_step(work, found ? (size_t)(found - start) + part.size : string.size - from_offset);
-    return found ? (size_t)(found - string.bytes) : NOT_FOUND;
-}
-
 // The size of the character at `offset` if it is to be stripped, or else 0.
 static size_t strippable_bytes(struct work *work, struct value string, size_t offset,
                                struct value characters)
@@ -103,11 +21,7 @@ struct value string_strip(struct work *work, struct value string, struct value c
         string = string_part(string, size, string.size);
     }
     for (size_t size = 1; (sides & SIDE_RIGHT) && string.size > 0 && size > 0;) {
-        size_t last = string.size - 1;
-        while (last > 0 && continues_character(string.bytes[last])) {
-            last--;
-        }
-        size = strippable_bytes(work, string, last, characters);
+        size = strippable_bytes(work, string, string_last_offset(string), characters);
         string.size -= size;
     }
     return string;
@@ -178,7 +92,7 @@ struct value string_lines(struct work *work, struct value string)
     size_t start = 0;
     for (size_t end = 0, next = 0; end < string.size; end = next) {
         int32_t code = string_next(work, string, &next);
-        if (ends_line(code)) {
+        if (code_point_ends_line(code)) {
             list_push(work, &lines, string_part(string, start, end));
             next += code == '\r' && next < string.size && string.bytes[next] == '\n';
             start = next;
@@ -188,38 +102,6 @@ struct value string_lines(struct work *work, struct value string)
         list_push(work, &lines, string_part(string, start, string.size));
     }
     return lines;
-}
-
-static bool raises_next(enum string_case style, int32_t code)
-{
-    if (style == CASE_TITLE) {
-        utf8proc_category_t category = utf8proc_category(code);
-        return category < UTF8PROC_CATEGORY_LU || category > UTF8PROC_CATEGORY_LT;
-    }
-    if (style == CASE_TITLE_FILTER) {
-        return code_point_is_space(code) || is_one_of(code, "-({[<");
-    }
-    return style == CASE_UPPER;
-}
-
-struct value string_change_case(struct work *work, struct value string, enum string_case style)
-{
-    struct value result = EMPTY_STRING;
-    bool is_capital = style == CASE_UPPER || style == CASE_TITLE_FILTER;
-    bool raises = style != CASE_LOWER;
-    for (size_t offset = 0; offset < string.size;) {
-        int32_t code = string_next(work, string, &offset);
-        if (!raises) {
-            string_append_code_point(work, &result, utf8proc_tolower(code));
-        } else if (code == SHARP_S) {
-            string_append(work, &result, value_string(is_capital ? "SS" : "Ss"));
-        } else {
-            string_append_code_point(work, &result,
-                                     is_capital ? utf8proc_toupper(code) : utf8proc_totitle(code));
-        }
-        raises = raises_next(style, code);
-    }
-    return result;
 }
 
 struct value string_escape(struct work *work, struct value string)

@@ -20,6 +20,8 @@ enum string_case {
     CASE_TITLE_FILTER, // Jinja's: a word follows a space, a hyphen or an opening bracket
 };
 
+bool code_point_is_one_of(int32_t code, const char *ascii_characters);
+bool code_point_ends_line(int32_t code);
 bool code_point_is_space(int32_t code);
 
 // Returns the code point at `*offset`, or -1 for a byte that starts none, and moves past it.
@@ -28,6 +30,7 @@ void string_append_code_point(struct work *work, struct value *string, int32_t c
 struct value string_part(struct value string, size_t start_offset, size_t end_offset);
 size_t string_length(struct work *work, struct value string);
 size_t string_offset(struct work *work, struct value string, size_t index);
+size_t string_last_offset(struct value string); // which must not be empty
 size_t string_find(struct work *work, struct value string, struct value part, size_t from_offset);
 
 // Where `characters` or `separator` is not a string, these work on white space. A negative count

@@ -6,8 +6,6 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include <jansson.h>
-
 #include "engine/template/jinja/work.h"
 
 enum value_kind {
@@ -125,8 +123,5 @@ bool value_less(struct work *work, struct value a, struct value b);
 
 // The positions of a list's items in ascending or descending order, as a list. It is stable.
 struct value list_order(struct work *work, struct value list, bool descending);
-
-// Strings stay where they are, so `json` must outlive the result.
-struct value value_from_json(struct work *work, const json_t *json);
 
 #endif

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    MAX_DEPTH = 256,
+    MAX_DEPTH = 512,
     MAX_STEPS = 50 * 1000 * 1000,
     MAX_MEMORY_MIB = 512,
     BYTES_PER_STEP = 16,
