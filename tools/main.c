@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "tools/bench/serve/command.h"
 #include "tools/commands.h"
 
 enum {
@@ -60,7 +61,8 @@ static kvf_status run(const char *const *words)
     }
     for (const char *const *word = words + 1; *word; word++) {
         if (is_help(*word)) {
-            print_help(command);
+            bool is_serve = command == &bench_command && strcmp(words[1], "serve") == 0;
+            print_help(is_serve ? &bench_serve_command : command);
             return KVF_OK;
         }
     }
