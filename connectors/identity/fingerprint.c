@@ -14,6 +14,7 @@
 
 enum {
     READ_BYTES = 1 << 20,
+    MOST_LINKS = 8,
     // File times are coarse: a file younger than this could change again and keep its times.
     SETTLED_SECONDS = 2,
 };
@@ -36,17 +37,33 @@ static int by_name(const struct dirent **a, const struct dirent **b)
     return strcmp((*a)->d_name, (*b)->d_name);
 }
 
-// In the Hugging Face cache a weight file is a link to blobs/<its SHA-256>.
+static bool read_blob_name(const char *path, kvf_digest *digest)
+{
+    struct path folder;
+    const char *name = strrchr(path, '/');
+    return name && digest_from_hex(name + 1, digest) &&
+           realpath(path_parent(path).text, folder.text) &&
+           strcmp(strrchr(folder.text, '/'), "/blobs") == 0 && access(path, F_OK) == 0;
+}
+
+// In the Hugging Face cache a weight file is a link to blobs/<its SHA-256>. That may be a link in
+// turn, to a file that models share under another kind of hash.
 static bool read_hub_name(const char *path, kvf_digest *digest)
 {
-    struct path real;
-    char *slash = realpath(path, real.text) ? strrchr(real.text, '/') : NULL;
-    if (!slash) {
-        return false;
+    struct path place = path_format("%s", path);
+    for (int i = 0; i < MOST_LINKS; i++) {
+        struct path target = {0};
+        if (read_blob_name(place.text, digest)) {
+            return true;
+        }
+        if (readlink(place.text, target.text, sizeof target.text - 1) < 0) {
+            break;
+        }
+        place = target.text[0] == '/'
+                    ? target
+                    : path_format("%s/%s", path_parent(place.text).text, target.text);
     }
-    *slash = '\0';
-    const char *folder = strrchr(real.text, '/');
-    return folder && strcmp(folder, "/blobs") == 0 && digest_from_hex(slash + 1, digest);
+    return false;
 }
 
 static struct path cache_directory(void)

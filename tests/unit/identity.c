@@ -346,6 +346,11 @@ static void a_hub_file_is_known_by_its_name(void **state)
     assert_memory_equal(fingerprint_of(snapshot.text).bytes,
                         fingerprint_of(make_checkpoint("copy", "weights").text).bytes,
                         KVF_DIGEST_BYTES);
+
+    kvf_digest direct = fingerprint_of(snapshot.text);
+    assert_int_equal(rename(blob.text, path_format("%s/shared", world.directory.text).text), 0);
+    assert_int_equal(symlink("../shared", blob.text), 0);
+    assert_memory_equal(fingerprint_of(snapshot.text).bytes, direct.bytes, KVF_DIGEST_BYTES);
 }
 
 int main(int count, char **arguments)
