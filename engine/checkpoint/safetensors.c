@@ -33,10 +33,12 @@ struct safetensors {
     struct buffer files; // struct weight_file
 };
 
-#define FOR_EACH_FILE(file, tensors)                                                               \
-    for (struct weight_file *file = (tensors)->files.data;                                         \
-         (file) && (char *)(file) < (char *)(tensors)->files.data + (tensors)->files.size;         \
-         (file)++)
+// NULL past the last.
+static struct weight_file *file_at(const struct safetensors *tensors, size_t index)
+{
+    struct weight_file *files = tensors->files.data;
+    return index < BUFFER_COUNT(tensors->files, *files) ? &files[index] : NULL;
+}
 
 static bool read_extent(const json_t *tensor, json_int_t *first, json_int_t *end)
 {
@@ -86,12 +88,13 @@ static kvf_status read_header(struct weight_file *file)
 static kvf_status add_file(struct safetensors *tensors, const char *name)
 {
     struct path path = path_format("%s/%s", tensors->folder.text, name);
-    FOR_EACH_FILE(file, tensors) {
+    struct weight_file *file = NULL;
+    for (size_t i = 0; (file = file_at(tensors, i)); i++) {
         if (strcmp(file->path.text, path.text) == 0) {
             return KVF_OK;
         }
     }
-    struct weight_file *file = buffer_extend(&tensors->files, sizeof *file);
+    file = buffer_extend(&tensors->files, sizeof *file);
     TRY(file ? KVF_OK : FAIL_NO_MEMORY());
     *file = (struct weight_file){.path = path};
     file->fd = open(path.text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
@@ -165,7 +168,8 @@ void safetensors_close(struct safetensors *tensors)
     if (!tensors) {
         return;
     }
-    FOR_EACH_FILE(file, tensors) {
+    struct weight_file *file = NULL;
+    for (size_t i = 0; (file = file_at(tensors, i)); i++) {
         if (file->mapping) {
             munmap(file->mapping, (size_t)file->status.st_size);
         }
@@ -178,7 +182,8 @@ void safetensors_close(struct safetensors *tensors)
 
 static const struct weight_file *file_with(const struct safetensors *tensors, const char *name)
 {
-    FOR_EACH_FILE(file, tensors) {
+    struct weight_file *file = NULL;
+    for (size_t i = 0; (file = file_at(tensors, i)); i++) {
         if (json_object_get(file->header, name)) {
             return file;
         }
@@ -234,7 +239,8 @@ kvf_status safetensors_find(const struct safetensors *tensors, const char *name,
 
 kvf_status safetensors_check_unchanged(const struct safetensors *tensors, bool by_name)
 {
-    FOR_EACH_FILE(file, tensors) {
+    struct weight_file *file = NULL;
+    for (size_t i = 0; (file = file_at(tensors, i)); i++) {
         struct stat now;
         if ((by_name ? stat(file->path.text, &now) : fstat(file->fd, &now)) != 0 ||
             now.st_ino != file->status.st_ino || now.st_size != file->status.st_size ||

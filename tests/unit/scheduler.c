@@ -14,7 +14,10 @@ static struct toy toy;
 
 static void start(uint32_t block_count, uint32_t max_sequences, uint32_t max_rows, bool has_tiers)
 {
-    toy = (struct toy){.params = {block_count, max_sequences, max_rows}, .has_tiers = has_tiers};
+    toy = (struct toy){.params = {.block_count = block_count,
+                                  .max_sequences = max_sequences,
+                                  .max_rows = max_rows},
+                       .has_tiers = has_tiers};
     toy_open(&toy);
 }
 
@@ -154,7 +157,8 @@ static void drafts_follow_the_latest_of_the_longest_matches(void **state)
     } cases[] = {{16, 9, 3, {4, 2, 3}}, {16, 2, 1, {4}}, {12, 9, 3, {4, 2, 3}}, {7, 9, 0, {0}}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct sequence sequence;
-        struct job_params params = JOB(cases[i].prompt_count, cases[i].max_tokens, .tokens = tokens);
+        struct job_params params =
+            JOB(cases[i].prompt_count, cases[i].max_tokens, .tokens = tokens);
         assert_ok(sequence_init(&sequence, &params, NULL, 0, TOY_BLOCK_TOKENS));
         assert_int_equal(sequence_draft(&sequence, 3), cases[i].draft_count);
         assert_memory_equal(sequence.tokens + cases[i].prompt_count, cases[i].drafts,
