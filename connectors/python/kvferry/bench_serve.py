@@ -74,7 +74,7 @@ class Bench:
         flags += ["--dtype", str(self.dtype).removeprefix("torch.")]
         flags += ["--kv-blocks", pool_tokens // BLOCK_TOKENS + 1]
         flags += ["--ram", ram_bytes] if ram_tokens else ["--no-store"]
-        command = [kvferry.command_path(), "serve", *map(str, flags)]
+        command = [str(kvferry.command_path()), "serve", *map(str, flags)]
         log = self.folder / "log"
         with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
             try:
@@ -151,7 +151,7 @@ class Bench:
     def ram_hit(self) -> Figures:
         count = self.tokens(10_000)
         prompts = [self.prompt(count) for _ in range(2)]
-        hits = []
+        hits: list[int] = []
 
         def ask() -> float:
             prompts.reverse()  # each pushes the other off the device
@@ -175,7 +175,7 @@ class Bench:
         for ram_tokens in (all_tokens * 3 // 2, 0):
             with self.serving(all_tokens // 3, ram_tokens) as server:
                 url = ["--url", f"http://127.0.0.1:{server.port}"]
-                command = [kvferry.command_path(), "bench", "serve", *url, *map(str, flags)]
+                command = [str(kvferry.command_path()), "bench", "serve", *url, *map(str, flags)]
                 reports.append(json.loads(subprocess.check_output(command)))
         return reports[0], reports[1]
 
@@ -213,7 +213,9 @@ def show(figures: Figures, indent: str = "") -> None:
             print(label)
             show(value, indent + "  ")
         else:
-            print(f"{label:<36}{round(value, 3) if isinstance(value, float) else value}", flush=True)
+            print(
+                f"{label:<36}{round(value, 3) if isinstance(value, float) else value}", flush=True
+            )
 
 
 def main() -> None:
