@@ -1,20 +1,25 @@
-"""The benchmark, and the demo's real model."""
+"""The demo, the benchmarks, and transformers with a real model."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import transformers
 
 import kvferry
-from kvferry import bench_transformers, demo
+from kvferry import bench_serve, bench_transformers
 from kvferry.transformers import PromptCache
 from models import generate_counting
+from support import DEADLINE_S
 
 
 def test_smollm2_answers_alike_cold_and_from_disk(smollm2, folder, device):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
     model = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype="float32")
-    document = "\n".join(demo.document().splitlines()[-10:])
-    messages = [{"role": "user", "content": f"{document}\n\nQuestion: {demo.QUESTION}"}]
+    days = [f"Day {day}. The ferry sailed at {day + 3} past ten." for day in range(18)]
+    lines = [*days, "The name of the cat is Marmalade.", "", "Question: What is the cat's name?"]
+    messages = [{"role": "user", "content": "\n".join(lines)}]
     ids = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )["input_ids"].to(device)
@@ -39,3 +44,29 @@ def test_the_benchmark_restores_the_whole_prompt(monkeypatch, capfd):
     bench_transformers.main()
     result = json.loads(capfd.readouterr().out)
     assert (result["bit_identical"], result["restored_tokens"]) == (True, 299)
+
+
+def test_the_demo_answers_from_disk(smollm2):
+    settings = {"KVFERRY_COMMAND": str(kvferry.command_path()), "KVFERRY_DEMO_DAYS": "8"}
+    done = subprocess.run(
+        [Path(__file__).parents[2] / "tools/demo.sh"],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        timeout=5 * DEADLINE_S,
+    )
+    assert done.returncode == 0, done.stderr
+    answers = [line for line in done.stdout.splitlines() if line.startswith("  answer")]
+    assert len(answers) == 2
+    assert all("Marmalade" in answer for answer in answers)
+
+
+def test_the_serving_benchmark_hits_only_where_there_is_a_store(monkeypatch, capfd):
+    arguments = ["--shape", "small", "--shrink", "32", "--runs", "1", "--json"]
+    monkeypatch.setattr("sys.argv", ["bench", *arguments])
+    bench_serve.main()
+    result = json.loads(capfd.readouterr().out)
+    assert result["ram_hit"]["ram_tokens"] == result["ram_hit"]["prompt_tokens"] - 1
+    later = result["multi_turn"]["later_turns"]
+    assert later["cached_share"] > 0.9 > later["cached_share_without"]
+    assert result["no_reuse"]["cached_share"] == 0

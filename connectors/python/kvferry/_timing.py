@@ -1,4 +1,4 @@
-"""Measures the time to first token, for the demo and the benchmark."""
+"""Measures the time to first token, for the benchmarks."""
 
 import time
 
