@@ -1,5 +1,6 @@
 // Namespaces, keys and fingerprints. tests/commands checks the keys against docs/formats.md.
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
