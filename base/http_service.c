@@ -294,7 +294,11 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD &&
         evbuffer_add(evhttp_request_get_output_buffer(request), body, body_bytes) != 0) {
         status = HTTP_SERVUNAVAIL;
+        body_bytes = 0;
     }
+    char length[24]; // which evhttp would leave out for HEAD and CONNECT
+    snprintf(length, sizeof length, "%zu", body_bytes);
+    exchange_add_header(exchange, "Content-Length", length);
     evhttp_send_reply(request, status, status == 429 ? "Too Many Requests" : NULL, NULL);
 }
 

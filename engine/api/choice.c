@@ -9,6 +9,7 @@ void choice_start(struct choice *choice, const struct request *request,
         .index = index,
         .detokenizer = {.tokenizer = model->tokenizer,
                         .continues_text = request->kind == REQUEST_COMPLETION},
+        .parser = {.ends_at_first_call = request->ends_at_first_call},
     };
 }
 
@@ -68,7 +69,7 @@ static bool take_text(struct choice *choice, const struct engine_event *event)
     if (event->finish != FINISH_NONE) {
         detokenizer_finish(&choice->detokenizer, &choice->spelled);
     }
-    return pass_spelled(choice) || (request->ends_at_first_call && choice->parser.calls);
+    return pass_spelled(choice) || tool_parser_has_ended(&choice->parser);
 }
 
 bool choice_take(struct choice *choice, const struct engine_event *event)
@@ -105,13 +106,24 @@ void choice_flush(struct choice *choice)
     }
 }
 
-void choice_mark_given(struct choice *choice)
+struct choice choice_part(const struct choice *choice, size_t max_scores)
+{
+    struct choice part = *choice;
+    if (BUFFER_COUNT(choice->scores, struct scored_token) > max_scores) {
+        part.tokens.size = MIN(part.tokens.size, max_scores * sizeof(uint32_t));
+        part.scores.size = max_scores * sizeof(struct scored_token);
+        part.finish_reason = NULL;
+    }
+    return part;
+}
+
+void choice_mark_given(struct choice *choice, const struct choice *part)
 {
     choice->text.size = 0;
-    choice->tokens.size = 0;
-    choice->scores.size = 0;
+    buffer_drop_front(&choice->tokens, part->tokens.size);
+    buffer_drop_front(&choice->scores, part->scores.size);
     choice->given_call_count = json_array_size(choice->parser.calls);
-    choice->has_news = false;
+    choice->has_news = choice->scores.size > 0;
     choice->has_begun = true;
 }
 

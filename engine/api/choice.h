@@ -45,7 +45,10 @@ bool choice_take(struct choice *choice, const struct engine_event *event);
 // Lets go of the text that is held back, for a choice that will get no more tokens.
 void choice_flush(struct choice *choice);
 
-void choice_mark_given(struct choice *choice);
+// A view of the news that has all of the text, but at most this many tokens with scores.
+struct choice choice_part(const struct choice *choice, size_t max_scores);
+void choice_mark_given(struct choice *choice, const struct choice *part);
+
 void choice_free(struct choice *choice);
 
 #endif

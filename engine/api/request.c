@@ -36,7 +36,10 @@ static void read_scheduling(struct request *request, struct fields *fields)
     if (!*salt || strlen(salt) > MAX_SALT_BYTES) {
         problem_set(fields->problem, PROBLEM_BAD_VALUE, "cache_salt", "must have 1 to %d bytes",
                     MAX_SALT_BYTES);
-    } else if (request->cache_salt = strdup(salt), !request->cache_salt) {
+        return;
+    }
+    request->cache_salt = strdup(salt);
+    if (!request->cache_salt) {
         problem_set_no_memory(fields->problem);
     }
 }

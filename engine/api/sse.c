@@ -3,7 +3,8 @@
 #include <string.h>
 
 enum {
-    MAX_UNSENT_BYTES = 64 * 1024
+    MAX_UNSENT_BYTES = 64 * 1024,
+    MAX_CHUNK_SCORES = 32 // since writing out thousands at once would hold up the loop
 };
 
 static struct buffer start_event(void)
@@ -29,11 +30,13 @@ static void send_json(struct sse *stream, json_t *json)
     send_event(stream, &event);
 }
 
-static void send_news(struct sse *stream, struct choice *choice)
+static void send_news(struct sse *stream, struct choice *choice, size_t max_unsent_bytes)
 {
-    if (choice->has_news && !stream->failed) {
-        send_json(stream, answer_chunk(stream->answer, choice));
-        choice_mark_given(choice);
+    while (choice->has_news && !stream->failed &&
+           exchange_unsent_bytes(stream->exchange) < max_unsent_bytes) {
+        struct choice part = choice_part(choice, MAX_CHUNK_SCORES);
+        send_json(stream, answer_chunk(stream->answer, &part));
+        choice_mark_given(choice, &part);
     }
 }
 
@@ -54,9 +57,7 @@ void sse_begin(struct sse *stream)
 
 void sse_offer(struct sse *stream, struct choice *choice)
 {
-    if (exchange_unsent_bytes(stream->exchange) < MAX_UNSENT_BYTES) {
-        send_news(stream, choice);
-    }
+    send_news(stream, choice, MAX_UNSENT_BYTES);
 }
 
 bool sse_catch_up(struct sse *stream)
@@ -85,7 +86,7 @@ void sse_break_off(struct sse *stream, const struct problem *problem)
 {
     for (size_t i = 0; i < stream->answer->choice_count; i++) {
         choice_flush(&stream->answer->choices[i]);
-        send_news(stream, &stream->answer->choices[i]);
+        send_news(stream, &stream->answer->choices[i], SIZE_MAX);
     }
     struct buffer event = start_event();
     problem_write(problem, &event);

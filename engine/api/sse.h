@@ -1,6 +1,6 @@
 // An answer as server-sent events.
 //
-// While a client is behind, its tokens wait in their choices and later leave in one chunk. So a
+// While a client is behind, its tokens wait in their choices and later leave together. So a
 // slow reader costs what one that does not stream costs, and loses nothing.
 #ifndef KVFERRY_ENGINE_API_SSE_H
 #define KVFERRY_ENGINE_API_SSE_H

@@ -124,10 +124,15 @@ static void take_text_byte(struct tool_parser *parser, char byte, struct buffer 
     }
 }
 
+bool tool_parser_has_ended(const struct tool_parser *parser)
+{
+    return parser->ends_at_first_call && parser->calls;
+}
+
 void tool_parser_push(struct tool_parser *parser, const char *text, size_t size_bytes,
                       struct buffer *content)
 {
-    for (size_t at = 0; at < size_bytes; at++) {
+    for (size_t at = 0; at < size_bytes && !tool_parser_has_ended(parser); at++) {
         buffer_append(&parser->held, text + at, 1);
         if (parser->held.failed) {
             content->failed = true;

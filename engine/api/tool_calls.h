@@ -14,8 +14,10 @@
 #define TOOL_CALL_OPEN "<tool_call>"
 #define TOOL_CALL_CLOSE "</tool_call>"
 
-// Starts as {0}.
+// Set the first member and zero the rest.
 struct tool_parser {
+    bool ends_at_first_call; // as at a stop string: it ignores what follows
+
     // An array of {"name", "arguments"}, or NULL. The arguments are text, as the model wrote them.
     json_t *calls;
 
@@ -30,6 +32,7 @@ struct tool_parser {
 // Lack of memory makes `content` fail.
 void tool_parser_push(struct tool_parser *parser, const char *text, size_t size_bytes,
                       struct buffer *content);
+bool tool_parser_has_ended(const struct tool_parser *parser);
 
 // A call that lacks only its closing tag counts.
 void tool_parser_finish(struct tool_parser *parser, struct buffer *content);

@@ -200,6 +200,7 @@ static void little_is_buffered_for_a_slow_reader_and_nothing_is_lost(void **stat
     struct prompt prompt = {0};
     struct request request = {
         .prompts = &prompt, .n = 1, .streams = true, .returns_token_ids = true};
+    request.sampling.wants_logprobs = true;
     struct served_model model = {.name = "m"};
     struct choice choice;
     struct answer answer = {&request, &model, .choices = &choice, .choice_count = 1};
@@ -212,8 +213,11 @@ static void little_is_buffered_for_a_slow_reader_and_nothing_is_lost(void **stat
     }
     assert_in_range(exchange_unsent_bytes(rig.exchange), 1, 65 * KIB);
     assert_false(sse_catch_up(&stream));
-    EVENTUALLY(turn() && receive(rig.client) && sse_catch_up(&stream))
-        ;
+    for (bool is_level = false; !is_level;) {
+        assert_true(turn() && receive(rig.client));
+        is_level = sse_catch_up(&stream);
+        assert_in_range(exchange_unsent_bytes(rig.exchange), 1, 70 * KIB);
+    }
     sse_end(&stream);
     EVENTUALLY(turn() && has_received("[DONE]"))
         ;
