@@ -146,8 +146,9 @@ static void load_tile(const struct attention_job *job, const struct unit *unit, 
         uint32_t position = tile * TILE_KEYS + i;
         float *key = space->staged_keys + i % MOST_LANES * dim;
         float *value = space->values + i * job->width;
-        if (position + TILE_KEYS < unit->keys.end) {
-            const char *ahead = find_key(job, unit, position + TILE_KEYS);
+        uint32_t later = (tile + 1) * TILE_KEYS + i % 4 * 16 + i / 4;
+        if (later < unit->keys.end) {
+            const char *ahead = find_key(job, unit, later);
             for (size_t offset = 0; offset < 2 * key_bytes; offset += LINE_BYTES) {
                 __builtin_prefetch(ahead + offset);
             }

@@ -8,7 +8,7 @@
 #include "kernels/model/cpu/device.h"
 
 enum {
-    PANEL_WEIGHTS = 8,
+    PANEL_WEIGHTS = PANEL_TILES * TILE_COLUMNS,
     MOST_SLICE_DEPTH = 640,
     BLOCK_BYTES = 256 * 1024, // of input, to stay in the second-level cache
     BLOCK_ROW_MULTIPLE = 48,  // enough to pay for widening, and whole tiles
@@ -40,50 +40,69 @@ size_t cpu_linear_scratch_bytes(void)
     return sizeof(float) * PANEL_WEIGHTS * MOST_SLICE_DEPTH;
 }
 
-static void widen_panel(const struct cpu_loops *loops, struct dot_products *dots, float *panel)
+static void widen_panel(const struct cpu_loops *loops, struct dot_products *dots, float *scratch)
 {
-    for (size_t i = 0; i < dots->weight_count; i++) {
-        loops->widen(dots->dtype, dots->weights + i * dots->weight_stride_bytes, dots->depth,
-                     panel + i * dots->depth);
+    for (struct weight_tile *tile = dots->tiles; tile < dots->tiles + PANEL_TILES; tile++) {
+        const char *from = tile->values;
+        tile->values = (const char *)scratch;
+        for (size_t i = 0; i < tile->count; i++, scratch += dots->depth) {
+            loops->widen(dots->dtype, from + i * dots->weight_stride_bytes, dots->depth, scratch);
+        }
     }
-    dots->weights = (const char *)panel;
-    dots->weight_stride_bytes = dots->depth * sizeof *panel;
+    dots->weight_stride_bytes = dots->depth * sizeof *scratch;
     dots->dtype = DTYPE_FLOAT32;
 }
 
-// `weights` holds the values for `columns` of the output.
-static void run_panel(const struct linear_job *job, struct range rows, struct range columns,
-                      struct weight_rows weights, float *panel)
+static void run_panel(const struct linear_job *job, struct range rows,
+                      const struct weight_rows *part, const struct weight_tile *tiles,
+                      float *scratch)
 {
-    static const float zeros[PANEL_WEIGHTS];
     const struct cpu_loops *loops = job->device->loops;
     size_t depth = job->weight->column_count;
     size_t width = job->weight->row_count;
-    size_t value_bytes = dtype_bytes(weights.dtype);
-    float *out = job->out + rows.first * width + columns.first;
-    struct float_rows start = {job->bias ? job->bias + columns.first : zeros, 0};
+    size_t value_bytes = dtype_bytes(part->dtype);
+    float *out = job->out + rows.first * width;
     for (size_t done = 0; done < depth; done += job->slice_depth) {
         uint32_t slice = (uint32_t)MIN(job->slice_depth, depth - done);
         struct dot_products dots = {
             .in = {job->in + rows.first * depth + done, depth},
-            .start = start,
+            .start = {done == 0 ? job->bias : out, done == 0 ? 0 : width},
             .out = out,
             .out_stride = width,
-            .weights = weights.values + done * value_bytes,
-            .weight_stride_bytes = weights.stride_bytes,
-            .dtype = weights.dtype,
+            .weight_stride_bytes = part->stride_bytes,
+            .ahead_bytes = TILE_COLUMNS * slice * value_bytes,
+            .dtype = part->dtype,
             .row_count = rows.count,
-            .weight_count = columns.count,
             .depth = slice,
-            // The slices of this panel fetch the next one between them, front to back.
-            .ahead = weights.values + PANEL_WEIGHTS * (weights.stride_bytes + done * value_bytes),
-            .ahead_bytes = PANEL_WEIGHTS * slice * value_bytes,
         };
+        for (size_t i = 0; i < PANEL_TILES; i++) {
+            dots.tiles[i] = tiles[i];
+            dots.tiles[i].values += done * value_bytes;
+            dots.tiles[i].ahead += TILE_COLUMNS * done * value_bytes;
+        }
         if (rows.count > DIRECT_TILES * loops->tile_rows) {
-            widen_panel(loops, &dots, panel);
+            widen_panel(loops, &dots, scratch);
         }
         loops->dot(&dots);
-        start = (struct float_rows){out, width};
+    }
+}
+
+// A core reads two distant streams faster than one. So the weights are cut into runs, and a panel
+// takes the next tile of each while it prefetches the tile after.
+static void run_part(const struct linear_job *job, struct range rows,
+                     const struct weight_rows *part, uint32_t first_column, float *scratch)
+{
+    uint32_t run_weights = (uint32_t)divide_up(part->count, PANEL_WEIGHTS) * TILE_COLUMNS;
+    for (uint32_t done = 0; done < run_weights; done += TILE_COLUMNS) {
+        struct weight_tile tiles[PANEL_TILES];
+        for (uint32_t i = 0; i < PANEL_TILES; i++) {
+            uint32_t first = MIN(i * run_weights + done, part->count);
+            const char *values = part->values + first * part->stride_bytes;
+            tiles[i] = (struct weight_tile){values, first_column + first,
+                                            MIN(TILE_COLUMNS, part->count - first),
+                                            values + TILE_COLUMNS * part->stride_bytes};
+        }
+        run_panel(job, rows, part, tiles, scratch);
     }
 }
 
@@ -97,12 +116,12 @@ static void run_task(const void *argument, uint32_t task, uint32_t thread)
     uint32_t part_start = 0;
     for (const struct weight_rows *part = job->weight->parts; next < end; part++) {
         uint32_t part_end = MIN(part_start + part->count, end);
-        while (next < part_end) {
-            struct range columns = {next, MIN(PANEL_WEIGHTS, part_end - next)};
-            struct weight_rows weights = *part;
-            weights.values += (next - part_start) * part->stride_bytes;
-            run_panel(job, rows, columns, weights, cpu_scratch(job->device, thread));
-            next += columns.count;
+        if (next < part_end) {
+            struct weight_rows piece = *part;
+            piece.values += (next - part_start) * part->stride_bytes;
+            piece.count = part_end - next;
+            run_part(job, rows, &piece, next, cpu_scratch(job->device, thread));
+            next = part_end;
         }
         part_start += part->count;
     }

@@ -10,7 +10,6 @@
 #define UNROLLED _Pragma("GCC unroll 8")
 
 enum {
-    TILE_COLUMNS = 4,
     SUM_RUN = 1024, // values that are added as floats before they join a double
 };
 
@@ -35,11 +34,9 @@ INLINE size_t next_tile_rows(size_t left)
     return left == TILE_ROWS + 1 ? left / 2 : MIN(left, TILE_ROWS);
 }
 
-struct dot_tile {
-    size_t first_row;
-    size_t first_weight;
-    const char *ahead;
-    size_t pace_bytes; // of prefetching, for each vector of depth
+struct prefetching {
+    size_t done_bytes;
+    size_t pace_bytes; // for each vector of depth
 };
 
 INLINE void dot_step(size_t rows, enum dtype dtype, struct float_rows in,
@@ -64,52 +61,53 @@ INLINE void dot_step(size_t rows, enum dtype dtype, struct float_rows in,
 static void add_some(const float *start, quad sums, size_t count, float *out)
 {
     for (size_t i = 0; i < count; i++) {
-        out[i] = start[i] + sums[i];
+        out[i] = sums[i] + start[i];
     }
 }
 
 INLINE void dot_tile(size_t rows, enum dtype dtype, const struct dot_products *job,
-                     struct dot_tile tile)
+                     size_t first_row, const struct weight_tile *tile, struct prefetching ahead)
 {
-    size_t columns = MIN(TILE_COLUMNS, job->weight_count - tile.first_weight);
+    static const float zeros[TILE_COLUMNS];
     const char *weights[TILE_COLUMNS];
     UNROLLED
     for (size_t column = 0; column < TILE_COLUMNS; column++) {
-        size_t weight = tile.first_weight + MIN(column, columns - 1);
-        weights[column] = job->weights + weight * job->weight_stride_bytes;
+        weights[column] = tile->values + MIN(column, tile->count - 1) * job->weight_stride_bytes;
     }
-    struct float_rows in = {job->in.values + tile.first_row * job->in.stride, job->in.stride};
+    struct float_rows in = {job->in.values + first_row * job->in.stride, job->in.stride};
     vector sums[TILE_ROWS][TILE_COLUMNS] = {0};
-    size_t step_bytes = TILE_COLUMNS * LANES * dtype_bytes(dtype);
-    size_t prefetches =
-        rows == TILE_ROWS && dtype == DTYPE_FLOAT32 ? 1 : divide_up(step_bytes, LINE_BYTES);
     size_t whole = round_down(job->depth, LANES);
     for (size_t index = 0; index < whole; index += LANES) {
         UNROLLED
-        for (size_t line = 0; line < prefetches; line++) {
-            __builtin_prefetch(tile.ahead + line * LINE_BYTES);
+        for (size_t i = 0; i < PANEL_TILES; i++) {
+            __builtin_prefetch(job->tiles[i].ahead + ahead.done_bytes);
         }
-        tile.ahead += tile.pace_bytes;
+        ahead.done_bytes += ahead.pace_bytes;
         dot_step(rows, dtype, in, weights, index, LANES, sums);
     }
     if (LANES > 8 && whole < job->depth) {
         dot_step(rows, dtype, in, weights, whole, LANES / 2, sums);
     }
-    const float *start = job->start.values + tile.first_row * job->start.stride + tile.first_weight;
-    float *out = job->out + tile.first_row * job->out_stride + tile.first_weight;
+    struct float_rows start = {zeros, 0};
+    if (job->start.values) {
+        start = job->start;
+        start.values += first_row * start.stride + tile->first_column;
+    }
+    size_t out_stride = job->out_stride;
+    float *out = job->out + first_row * out_stride + tile->first_column;
     quad totals[TILE_ROWS];
     UNROLLED
     for (size_t row = 0; row < rows; row++) {
         totals[row] = sum_lanes_of_four(sums[row]);
     }
-    for (size_t row = 0; row < rows; row++, start += job->start.stride, out += job->out_stride) {
-        if (columns == TILE_COLUMNS) {
-            quad total;
-            memcpy(&total, start, sizeof total);
-            total += totals[row];
+    for (size_t row = 0; row < rows; row++, start.values += start.stride, out += out_stride) {
+        if (tile->count == TILE_COLUMNS) {
+            quad before;
+            memcpy(&before, start.values, sizeof before);
+            quad total = totals[row] + before;
             memcpy(out, &total, sizeof total);
         } else {
-            add_some(start, totals[row], columns, out);
+            add_some(start.values, totals[row], tile->count, out);
         }
     }
 }
@@ -117,17 +115,15 @@ INLINE void dot_tile(size_t rows, enum dtype dtype, const struct dot_products *j
 INLINE void dot_as(enum dtype dtype, const struct dot_products *job)
 {
     size_t steps = divide_up(job->depth, LANES);
-    size_t tiles =
-        divide_up(job->row_count, TILE_ROWS) * divide_up(job->weight_count, TILE_COLUMNS);
-    struct dot_tile tile = {0, 0, job->ahead, divide_up(job->ahead_bytes, tiles * steps)};
-    while (tile.first_row < job->row_count) {
-        size_t rows = next_tile_rows(job->row_count - tile.first_row);
-        for (tile.first_weight = 0; tile.first_weight < job->weight_count;
-             tile.first_weight += TILE_COLUMNS) {
-            WITH_ROWS(rows, dot_tile, dtype, job, tile);
-            tile.ahead += tile.pace_bytes * steps;
+    size_t passes = divide_up(job->row_count, TILE_ROWS) * PANEL_TILES;
+    struct prefetching ahead = {0, divide_up(job->ahead_bytes, passes * steps)};
+    for (size_t row = 0; row < job->row_count;) {
+        size_t rows = next_tile_rows(job->row_count - row);
+        for (size_t i = 0; i < PANEL_TILES && job->tiles[i].count > 0; i++) {
+            WITH_ROWS(rows, dot_tile, dtype, job, row, &job->tiles[i], ahead);
+            ahead.done_bytes += ahead.pace_bytes * steps;
         }
-        tile.first_row += rows;
+        row += rows;
     }
 }
 

@@ -14,6 +14,8 @@
 enum {
     LINE_BYTES = 64,
     MOST_LANES = 16,
+    TILE_COLUMNS = 4,
+    PANEL_TILES = 2,
     PRODUCT_WIDTH_MULTIPLE = 4 * MOST_LANES,
 };
 
@@ -23,20 +25,26 @@ struct float_rows {
     size_t stride;
 };
 
-// out[row][weight] = start[row][weight] + the dot product of in[row] and weights[weight]
+// Up to TILE_COLUMNS weights, which are rows of a matrix and columns of the output.
+struct weight_tile {
+    const char *values;
+    uint32_t first_column;
+    uint32_t count;
+    const char *ahead; // memory to prefetch meanwhile, at an even pace; need not be mapped
+};
+
+// out[row][column] = start[row][column] + the dot product of in[row] and the column's weight
 struct dot_products {
     struct float_rows in;
-    struct float_rows start; // may be `out`
+    struct float_rows start; // may be `out`, or NULL for zeros
     float *out;
     size_t out_stride;
-    const char *weights;
+    struct weight_tile tiles[PANEL_TILES];
     size_t weight_stride_bytes;
-    enum dtype dtype; // of the weights
+    size_t ahead_bytes; // for each tile
+    enum dtype dtype;   // of the weights
     uint32_t row_count;
-    uint32_t weight_count;
-    uint32_t depth;    // a multiple of 8
-    const char *ahead; // memory to prefetch at an even pace meanwhile; need not be mapped
-    size_t ahead_bytes;
+    uint32_t depth; // a multiple of 8
 };
 
 // out = left * right, where `out` is dense
