@@ -222,7 +222,7 @@ static void check_written_row(const struct scene *scene, const struct written *w
             assert_close(scene->name, scene->qkv.dtype, written->qkv + start, expected, dim);
             continue;
         }
-        uint32_t kv_head = (head - shape->head_count) % shape->kv_head_count;
+        uint32_t kv_head = head - shape->head_count - (role - 1) * shape->kv_head_count;
         float *stored = written->pages + key_index(&scene->paging, sequence, position, kv_head) +
                         (role - 1) * dim;
         assert_close(scene->name, rig.params.dtype, stored, expected, dim);

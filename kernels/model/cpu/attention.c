@@ -11,6 +11,7 @@
 enum {
     TILE_KEYS = PRODUCT_WIDTH_MULTIPLE,
     UNIT_QUERIES = 96,
+    DIRECT_QUERIES = 8, // so few do not pay for widening the values first
 };
 
 // Of a softmax over some keys. Its weighted sum of values, not yet divided, is kept beside it.
@@ -22,7 +23,6 @@ struct mass {
 // Rows of `values`, `tile_sums` and `sums` are as long as the job's `width`.
 struct workspace {
     float queries[UNIT_QUERIES * MAX_HEAD_DIM];
-    float staged_keys[MOST_LANES * MAX_HEAD_DIM];
     float keys[MAX_HEAD_DIM * TILE_KEYS]; // [dimension][key]
     float values[TILE_KEYS * MAX_HEAD_DIM];
     float scores[UNIT_QUERIES * TILE_KEYS];
@@ -30,6 +30,8 @@ struct workspace {
     float sums[UNIT_QUERIES * MAX_HEAD_DIM];
     struct mass tile_masses[UNIT_QUERIES];
     struct mass masses[UNIT_QUERIES];
+    const char *key_rows[MAX_HEAD_DIM]; // into `keys`
+    const char *value_rows[TILE_KEYS];  // into `values` or the pages
 };
 
 struct attention_job {
@@ -124,48 +126,69 @@ static void load_queries(const struct attention_job *job, const struct unit *uni
     }
 }
 
-static const char *find_key(const struct attention_job *job, const struct unit *unit,
-                            uint32_t position)
+// Where each token's key and value lie. Zeros stand in for those that the unit does not see.
+static void find_entries(const struct attention_job *job, const struct unit *unit, uint32_t tile,
+                         const char *entries[TILE_KEYS])
 {
-    uint32_t block_tokens = job->shape->block_tokens;
+    static const float zeros[2 * MAX_HEAD_DIM];
+    for (size_t i = 0; i < TILE_KEYS; i++) {
+        entries[i] = (const char *)zeros;
+    }
+    const struct attention_shape *shape = job->shape;
     const int32_t *blocks = job->batch->blocks + unit->sequence->first_block;
-    size_t index = cpu_key_index(job->shape, blocks[position >> __builtin_ctz(block_tokens)],
-                                 unit->kv_head, position & (block_tokens - 1));
-    return job->pages + index * dtype_bytes(job->device->params.dtype);
+    size_t value_bytes = dtype_bytes(job->device->params.dtype);
+    size_t entry_bytes = 2 * shape->head_dim * value_bytes;
+    struct span seen = within_tile(unit->keys, tile);
+    for (uint32_t i = seen.first; i < seen.end;) {
+        uint32_t position = tile * TILE_KEYS + i;
+        uint32_t place = position % shape->block_tokens;
+        size_t index =
+            cpu_key_index(shape, blocks[position / shape->block_tokens], unit->kv_head, place);
+        const char *entry = job->pages + index * value_bytes;
+        for (uint32_t end = MIN(i + shape->block_tokens - place, seen.end); i < end; i++) {
+            entries[i] = entry;
+            entry += entry_bytes;
+        }
+    }
 }
 
-// Reads only tokens that the unit sees. The others become zeros.
-static void load_tile(const struct attention_job *job, const struct unit *unit, uint32_t tile,
-                      struct workspace *space)
+// One entry of each quarter of a tile, since several streams arrive faster than one.
+// Unless it is inlined, GCC takes this for a function without effect, and drops the calls.
+INLINE void prefetch_entries(const char *const entries[TILE_KEYS], size_t first, size_t entry_bytes)
+{
+    for (size_t offset = 0; offset < entry_bytes; offset += LINE_BYTES) {
+        for (size_t i = first; i < TILE_KEYS; i += TILE_KEYS / TRANSPOSED_ROWS) {
+            __builtin_prefetch(entries[i] + offset);
+        }
+    }
+}
+
+// Fills `keys` and `value_rows`, and returns the dtype of the latter.
+static enum dtype load_tile(const struct attention_job *job, const struct unit *unit, uint32_t tile,
+                            struct workspace *space)
 {
     const struct cpu_loops *loops = job->device->loops;
     enum dtype dtype = job->device->params.dtype;
     size_t dim = job->shape->head_dim;
     size_t key_bytes = dim * dtype_bytes(dtype);
-    for (uint32_t i = 0; i < TILE_KEYS; i++) {
-        uint32_t position = tile * TILE_KEYS + i;
-        float *key = space->staged_keys + i % MOST_LANES * dim;
-        float *value = space->values + i * job->width;
-        uint32_t later = (tile + 1) * TILE_KEYS + i % 4 * 16 + i / 4;
-        if (later < unit->keys.end) {
-            const char *ahead = find_key(job, unit, later);
-            for (size_t offset = 0; offset < 2 * key_bytes; offset += LINE_BYTES) {
-                __builtin_prefetch(ahead + offset);
-            }
-        }
-        if (position >= unit->keys.first && position < unit->keys.end) {
-            const char *stored = find_key(job, unit, position);
-            loops->widen(dtype, stored, dim, key);
-            loops->widen(dtype, stored + key_bytes, dim, value);
-        } else {
-            memset(key, 0, dim * sizeof *key);
-            memset(value, 0, dim * sizeof *value);
-        }
-        if ((i + 1) % MOST_LANES == 0) {
-            loops->transpose((struct float_rows){space->staged_keys, dim}, dim,
-                             space->keys + i + 1 - MOST_LANES, TILE_KEYS);
+    const char *entries[TILE_KEYS];
+    const char *next_entries[TILE_KEYS];
+    find_entries(job, unit, tile, entries);
+    find_entries(job, unit, tile + 1, next_entries);
+    for (size_t i = 0; i < TILE_KEYS; i += TRANSPOSED_ROWS) {
+        prefetch_entries(next_entries, i / TRANSPOSED_ROWS, 2 * key_bytes);
+        loops->transpose(dtype, entries + i, dim, space->keys + i, TILE_KEYS);
+    }
+    bool widens = unit->query_count > DIRECT_QUERIES || dim < job->width;
+    for (size_t i = 0; i < TILE_KEYS; i++) {
+        space->value_rows[i] = entries[i] + key_bytes;
+        if (widens) {
+            float *value = space->values + i * job->width;
+            loops->widen(dtype, space->value_rows[i], dim, value);
+            space->value_rows[i] = (const char *)value;
         }
     }
+    return widens ? DTYPE_FLOAT32 : dtype;
 }
 
 // Fills `tile_masses` and `tile_sums` for the queries that see any of the tile.
@@ -174,9 +197,10 @@ static void attend_to_tile(const struct attention_job *job, const struct unit *u
 {
     const struct cpu_loops *loops = job->device->loops;
     uint32_t dim = job->shape->head_dim;
-    load_tile(job, unit, tile, space);
+    enum dtype value_dtype = load_tile(job, unit, tile, space);
     loops->multiply(&(struct product){{space->queries, dim},
-                                      {space->keys, TILE_KEYS},
+                                      space->key_rows,
+                                      DTYPE_FLOAT32,
                                       space->scores,
                                       unit->query_count,
                                       dim,
@@ -198,7 +222,8 @@ static void attend_to_tile(const struct attention_job *job, const struct unit *u
         mass->sum = loops->exponentiate(scores, TILE_KEYS, mass->largest, 1, scores);
     }
     loops->multiply(&(struct product){{space->scores, TILE_KEYS},
-                                      {space->values, job->width},
+                                      space->value_rows,
+                                      value_dtype,
                                       space->tile_sums,
                                       unit->query_count,
                                       within_tile(unit->keys, tile).end,
@@ -271,6 +296,9 @@ static void run_task(const void *argument, uint32_t task, uint32_t thread)
     struct unit unit;
     find_unit(job, task / job->split_count, &unit);
     load_queries(job, &unit, space->queries);
+    for (size_t i = 0; i < job->shape->head_dim; i++) {
+        space->key_rows[i] = (const char *)(space->keys + i * TILE_KEYS);
+    }
     if (job->width > job->shape->head_dim) { // leftovers in the padding could be slow subnormals
         memset(space->values, 0, sizeof(float) * TILE_KEYS * job->width);
     }

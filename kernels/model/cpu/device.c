@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/files.h"
 #include "base/machine.h"
@@ -12,6 +13,7 @@
 
 enum {
     ALIGNMENT = 256,
+    HUGE_PAGE_BYTES = 2 << 20,
     MAX_THREADS = 1024,
 };
 
@@ -43,6 +45,12 @@ kvf_status cpu_allocate(struct device *device, uint64_t size_bytes, void **memor
     if (size_bytes > machine_memory_bytes() ||
         posix_memalign(&start, ALIGNMENT, sizeof(struct allocation) + size_bytes) != 0) {
         return FAIL(KVF_NO_MEMORY, "cannot allocate %" PRIu64 " bytes of memory", size_bytes);
+    }
+    // Blocks of KV are scattered, and with small pages most of them would miss in the TLB.
+    size_t skipped = round_up((uintptr_t)start, HUGE_PAGE_BYTES) - (uintptr_t)start;
+    if (size_bytes >= skipped + HUGE_PAGE_BYTES) {
+        madvise((char *)start + skipped, round_down(size_bytes - skipped, HUGE_PAGE_BYTES),
+                MADV_HUGEPAGE);
     }
     struct allocation *allocation = start;
     allocation->next = device->allocations;

@@ -28,6 +28,12 @@ enum {
                    : function(5, __VA_ARGS__))
 #endif
 
+// Calls function(dtype, ...) with `dtype` as a constant.
+#define WITH_DTYPE(dtype, function, ...)                                                           \
+    ((dtype) == DTYPE_FLOAT32    ? function(DTYPE_FLOAT32, __VA_ARGS__)                            \
+     : (dtype) == DTYPE_BFLOAT16 ? function(DTYPE_BFLOAT16, __VA_ARGS__)                           \
+                                 : function(DTYPE_FLOAT16, __VA_ARGS__))
+
 // A tile of one row waits on its own sums, so the last two tiles share what is left.
 INLINE size_t next_tile_rows(size_t left)
 {
@@ -129,22 +135,16 @@ INLINE void dot_as(enum dtype dtype, const struct dot_products *job)
 
 static void dot(const struct dot_products *job)
 {
-    if (job->dtype == DTYPE_FLOAT32) {
-        dot_as(DTYPE_FLOAT32, job);
-    } else if (job->dtype == DTYPE_BFLOAT16) {
-        dot_as(DTYPE_BFLOAT16, job);
-    } else {
-        dot_as(DTYPE_FLOAT16, job);
-    }
+    WITH_DTYPE(job->dtype, dot_as, job);
 }
 
-INLINE void multiply_tile(size_t rows, const struct product *job, size_t first_row,
-                          size_t first_column)
+INLINE void multiply_tile(size_t rows, enum dtype dtype, const struct product *job,
+                          size_t first_row, size_t first_column)
 {
     const float *left = job->left.values + first_row * job->left.stride;
-    const float *right = job->right.values + first_column;
     vector sums[TILE_ROWS][TILE_COLUMNS] = {0};
-    for (size_t index = 0; index < job->depth; index++, right += job->right.stride) {
+    for (size_t index = 0; index < job->depth; index++) {
+        const char *right = job->right[index] + first_column * dtype_bytes(dtype);
         vector factors[TILE_ROWS];
         UNROLLED
         for (size_t row = 0; row < rows; row++) {
@@ -152,7 +152,7 @@ INLINE void multiply_tile(size_t rows, const struct product *job, size_t first_r
         }
         UNROLLED
         for (size_t column = 0; column < TILE_COLUMNS; column++) {
-            vector values = load(right + column * LANES, LANES);
+            vector values = load_as(dtype, right, column * LANES, LANES);
             UNROLLED
             for (size_t row = 0; row < rows; row++) {
                 sums[row][column] = multiply_add(factors[row], values, sums[row][column]);
@@ -170,15 +170,20 @@ INLINE void multiply_tile(size_t rows, const struct product *job, size_t first_r
     }
 }
 
-static void multiply(const struct product *job)
+INLINE void multiply_as(enum dtype dtype, const struct product *job)
 {
     for (size_t row = 0; row < job->row_count;) {
         size_t rows = next_tile_rows(job->row_count - row);
         for (size_t column = 0; column < job->width; column += TILE_COLUMNS * LANES) {
-            WITH_ROWS(rows, multiply_tile, job, row, column);
+            WITH_ROWS(rows, multiply_tile, dtype, job, row, column);
         }
         row += rows;
     }
+}
+
+static void multiply(const struct product *job)
+{
+    WITH_DTYPE(job->dtype, multiply_as, job);
 }
 
 INLINE void widen_as(enum dtype dtype, const void *from, size_t count, float *to)
@@ -194,34 +199,48 @@ INLINE void widen_as(enum dtype dtype, const void *from, size_t count, float *to
 
 static void widen(enum dtype dtype, const void *from, size_t count, float *to)
 {
-    if (dtype == DTYPE_FLOAT32) {
-        memcpy(to, from, count * sizeof *to);
-    } else if (dtype == DTYPE_BFLOAT16) {
-        widen_as(DTYPE_BFLOAT16, from, count, to);
-    } else {
-        widen_as(DTYPE_FLOAT16, from, count, to);
+    WITH_DTYPE(dtype, widen_as, from, count, to);
+}
+
+INLINE void transpose_some(enum dtype dtype, const char *const *rows, size_t first, size_t count,
+                           float *to, size_t to_stride)
+{
+    vector zipped[2][2];
+    vector columns[4];
+    UNROLLED
+    for (size_t i = 0; i < 2; i++) {
+        zip_quads(load_as(dtype, rows[i], first, count), load_as(dtype, rows[i + 2], first, count),
+                  &zipped[0][i], &zipped[1][i]);
+    }
+    zip_quads(zipped[0][0], zipped[0][1], &columns[0], &columns[1]);
+    zip_quads(zipped[1][0], zipped[1][1], &columns[2], &columns[3]);
+    UNROLLED
+    for (int lane = 0; lane < (int)count; lane += 4) {
+        UNROLLED
+        for (size_t i = 0; i < 4; i++) {
+            quad column = quad_at(columns[i], lane);
+            memcpy(to + (first + lane + i) * to_stride, &column, sizeof column);
+        }
     }
 }
 
-static void transpose(struct float_rows from, size_t column_count, float *to, size_t to_stride)
+INLINE void transpose_as(enum dtype dtype, const char *const *rows, size_t column_count, float *to,
+                         size_t to_stride)
 {
-    for (size_t column = 0; column < column_count; column += 4) {
-        for (size_t row = 0; row < MOST_LANES; row += 4) {
-            quad in[4];
-            UNROLLED
-            for (size_t i = 0; i < 4; i++) {
-                memcpy(&in[i], from.values + (row + i) * from.stride + column, sizeof *in);
-            }
-            quad low[2] = {zip_low(in[0], in[2]), zip_low(in[1], in[3])};
-            quad high[2] = {zip_high(in[0], in[2]), zip_high(in[1], in[3])};
-            quad out[4] = {zip_low(low[0], low[1]), zip_high(low[0], low[1]),
-                           zip_low(high[0], high[1]), zip_high(high[0], high[1])};
-            UNROLLED
-            for (size_t i = 0; i < 4; i++) {
-                memcpy(to + (column + i) * to_stride + row, &out[i], sizeof *out);
-            }
-        }
+    const char *const held[TRANSPOSED_ROWS] = {rows[0], rows[1], rows[2], rows[3]};
+    size_t whole = round_down(column_count, LANES);
+    for (size_t first = 0; first < whole; first += LANES) {
+        transpose_some(dtype, held, first, LANES, to, to_stride);
     }
+    if (LANES > 8 && whole < column_count) {
+        transpose_some(dtype, held, whole, LANES / 2, to, to_stride);
+    }
+}
+
+static void transpose(enum dtype dtype, const char *const *rows, size_t column_count, float *to,
+                      size_t to_stride)
+{
+    WITH_DTYPE(dtype, transpose_as, rows, column_count, to, to_stride);
 }
 
 static void blend(float *sums, float keep, const float *addends, float take, size_t count)

@@ -9,6 +9,7 @@
 
 #include "kernels/model/dtype.h"
 
+#define INLINE static inline __attribute__((always_inline))
 #define LOG2_E 1.44269504F
 
 enum {
@@ -16,7 +17,8 @@ enum {
     MOST_LANES = 16,
     TILE_COLUMNS = 4,
     PANEL_TILES = 2,
-    PRODUCT_WIDTH_MULTIPLE = 4 * MOST_LANES,
+    TRANSPOSED_ROWS = 4,
+    PRODUCT_WIDTH_MULTIPLE = TILE_COLUMNS * MOST_LANES,
 };
 
 // Strides are in values, unless their names say otherwise.
@@ -50,7 +52,8 @@ struct dot_products {
 // out = left * right, where `out` is dense
 struct product {
     struct float_rows left;
-    struct float_rows right;
+    const char *const *right; // where each row begins
+    enum dtype dtype;         // of `right`
     float *out;
     uint32_t row_count;
     uint32_t depth;
@@ -67,8 +70,9 @@ struct cpu_loops {
     // `count` is a multiple of 8.
     void (*widen)(enum dtype dtype, const void *from, size_t count, float *to);
 
-    // to[column][row] = from[row][column], for MOST_LANES rows of a multiple of 8 columns
-    void (*transpose)(struct float_rows from, size_t column_count, float *to, size_t to_stride);
+    // to[column][row] = rows[row][column], for TRANSPOSED_ROWS rows of a multiple of 8 columns
+    void (*transpose)(enum dtype dtype, const char *const *rows, size_t column_count, float *to,
+                      size_t to_stride);
 
     // sums = sums * keep + addends * take, for a multiple of MOST_LANES
     void (*blend)(float *sums, float keep, const float *addends, float take, size_t count);

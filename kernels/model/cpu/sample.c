@@ -79,27 +79,43 @@ static uint32_t find_last_rank(const struct candidates *all, bool by_weight, uin
     return (uint32_t)prefix;
 }
 
-static void keep_likeliest(struct candidates *all, bool by_weight, uint64_t wanted)
+static void keep_up_to_rank(struct candidates *all, uint32_t last_rank)
 {
-    uint32_t last_rank = find_last_rank(all, by_weight, wanted);
+    const struct candidates old = *all;
     size_t kept = 0;
-    for (size_t i = 0; i < all->count; i++) {
-        float logit = all->logits[i];
-        all->logits[kept] = logit;
-        all->weights[kept] = all->weights[i];
-        all->tokens[kept] = all->tokens[i];
-        kept += rank_of(logit) <= last_rank;
+    for (size_t i = 0; i < old.count; i++) {
+        float logit = old.logits[i];
+        old.logits[kept] = logit;
+        old.weights[kept] = old.weights[i];
+        old.tokens[kept] = old.tokens[i];
+        kept += rank_of(logit) <= last_rank; // a branch would often be mispredicted
     }
     all->count = kept;
 }
 
-static void keep_top_p(struct candidates *all, float top_p)
+static void keep_top_k(const struct cpu_loops *loops, struct candidates *all, uint32_t top_k)
+{
+    // Each of top_k groups has a logit of at least this, which rules out most tokens quickly.
+    float least = INFINITY;
+    size_t group = all->count / top_k;
+    for (size_t i = 0; i < top_k; i++) {
+        least = fminf(least, loops->largest(all->logits + i * group, group));
+    }
+    keep_up_to_rank(all, rank_of(least));
+    keep_up_to_rank(all, find_last_rank(all, false, top_k));
+}
+
+static void keep_top_p(struct candidates *all, const struct draw *draw, float largest)
 {
     uint64_t total = 0;
     for (size_t i = 0; i < all->count; i++) {
         total += whole_weight(all->weights[i]);
     }
-    keep_likeliest(all, true, (uint64_t)fmax(ceil((double)total * top_p), 1));
+    // However many tokens weigh less than this, together they are half of what may be dropped.
+    float least_weight = (1 - draw->top_p) / 2 * ((float)total / WHOLE_WEIGHT) / (float)all->count;
+    keep_up_to_rank(all, rank_of(largest + draw->temperature * logf(fminf(least_weight, 0.5F))));
+    uint64_t wanted = (uint64_t)fmax(ceil((double)total * draw->top_p), 1);
+    keep_up_to_rank(all, find_last_rank(all, true, wanted));
 }
 
 static uint32_t find_winner(const struct candidates *all, const struct draw *draw, float largest)
@@ -144,10 +160,10 @@ static uint32_t draw_token(const struct cpu_loops *loops, struct candidates *all
         all->tokens[i] = (uint32_t)i;
     }
     if (draw->top_k > 0 && draw->top_k < all->count) {
-        keep_likeliest(all, false, draw->top_k);
+        keep_top_k(loops, all, draw->top_k);
     }
     if (draw->top_p < 1) {
-        keep_top_p(all, draw->top_p);
+        keep_top_p(all, draw, largest);
     }
     return find_winner(all, draw, largest);
 }

@@ -6,11 +6,9 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "kernels/model/dtype.h"
+#include "kernels/model/cpu/loops.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
-// TILE_ROWS by 4 sums, and their operands, fill the registers.
+// TILE_ROWS by TILE_COLUMNS sums, and their operands, fill the registers.
 #if defined(__AVX512F__)
 #include <immintrin.h>
 #define LANES 16
@@ -159,6 +157,18 @@ INLINE quad zip_low(quad left, quad right)
 INLINE quad zip_high(quad left, quad right)
 {
     return (quad){left[2], right[2], left[3], right[3]};
+}
+
+// As zip_low and zip_high, on each quad.
+INLINE void zip_quads(vector left, vector right, vector *low, vector *high)
+{
+#ifdef NATIVE
+    *low = NATIVE(unpacklo_ps)(left, right);
+    *high = NATIVE(unpackhi_ps)(left, right);
+#else
+    *low = zip_low(left, right);
+    *high = zip_high(left, right);
+#endif
 }
 
 // Lane i is the sum of the lanes of values[i].
