@@ -12,6 +12,9 @@ target_link_libraries(kvferry_engine PUBLIC kvferry_insides PkgConfig::ENGINE_LI
 
 # The compiler may not fuse multiplications with additions, so that equal sums give equal bits.
 set(cpu_model_flags -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
+if(KVFERRY_SANITIZE MATCHES address)
+  list(APPEND cpu_model_flags -O1 -g1) # which compiles several times faster
+endif()
 file(GLOB cpu_model_sources kernels/model/cpu/*.c)
 set_source_files_properties(${cpu_model_sources} PROPERTIES COMPILE_OPTIONS "${cpu_model_flags}")
 

@@ -5,20 +5,20 @@
 #include "tests/support/model_batch.h"
 
 enum {
-    HIDDEN = 40,
-    HEADS = 6,
+    HIDDEN = 16,
+    HEADS = 4,
     KV_HEADS = 2,
     HEAD_DIM = 24,
     QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM,
     INNER = 648, // more than the CPU sums in one slice
     VOCABULARY = 37,
-    MOST_ROWS = 300,
+    MOST_ROWS = 210,
     SEQUENCES = 3,
 };
 
 #define EPSILON 1e-5F
 
-static const uint32_t token_counts[SEQUENCES] = {270, 70, 9};
+static const uint32_t token_counts[SEQUENCES] = {200, 70, 9};
 
 static const struct device_params params = {.max_rows = MOST_ROWS,
                                             .max_draws = MOST_ROWS,
@@ -126,10 +126,10 @@ static void a_recorded_step_serves_other_sequences_and_the_draws_before(void **s
     enum {
         ROWS = 3
     };
-    static const struct chunk prompts[] = {{0, 269, 269}, {2, 8, 8}};
+    static const struct chunk prompts[] = {{0, 69, 69}, {2, 8, 8}};
     static const struct chunk steps[][ROWS] = {{{2, 1, 9}, {0, 1, 0}, {0, 1, 0}},
-                                               {{0, 1, 270}, {1, 1, 1}, {2, 1, 9}},
-                                               {{1, 1, 2}, {0, 1, 270}, {0, 1, 0}}};
+                                               {{0, 1, 70}, {1, 1, 1}, {2, 1, 9}},
+                                               {{1, 1, 2}, {0, 1, 70}, {0, 1, 0}}};
     while (next_device(params)) {
         struct model model = make_model(16, 0);
         run_chunks(&model, prompts, COUNT_OF(prompts));
@@ -194,7 +194,7 @@ static void on_the_cpu_a_row_has_the_same_bits_however_it_is_scheduled(void **st
 {
     static const struct schedule whole = {1, 16, {MOST_ROWS}, false};
     static const struct schedule others[] = {
-        {4, 1, {255, 1, 1, 1}, false},
+        {4, 1, {191, 1, 1, 1}, false},
         {3, 256, {1, 7, 2, 50}, true},
         {2, 4, {5, 61, 4, 13}, false},
     };

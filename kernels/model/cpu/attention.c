@@ -11,7 +11,8 @@
 enum {
     TILE_KEYS = PRODUCT_WIDTH_MULTIPLE,
     UNIT_QUERIES = 96,
-    DIRECT_QUERIES = 8, // so few do not pay for widening the values first
+    MOST_SPLIT_KEYS = 128 * 1024, // rows times their longest context
+    DIRECT_QUERIES = 8,           // so few do not pay for widening the values first
 };
 
 // Of a softmax over some keys. Its weighted sum of values, not yet divided, is kept beside it.
@@ -259,14 +260,20 @@ static void end_merging(const struct attention_job *job, struct mass mass, const
 }
 
 // A result is the sums and then the mass, in whole cache lines.
-static size_t result_floats(const struct attention_job *job)
+static size_t result_floats(size_t width)
 {
-    return job->width + LINE_BYTES / sizeof(float);
+    return width + LINE_BYTES / sizeof(float);
+}
+
+size_t cpu_tile_results_bytes(const struct device_params *params)
+{
+    size_t width = round_up(params->head_dim, PRODUCT_WIDTH_MULTIPLE);
+    return sizeof(float) * result_floats(width) * params->head_count * MOST_SPLIT_KEYS / TILE_KEYS;
 }
 
 static float *find_result(const struct attention_job *job, size_t head, uint32_t tile)
 {
-    return job->device->tile_results + (head * job->most_tiles + tile) * result_floats(job);
+    return job->device->tile_results + (head * job->most_tiles + tile) * result_floats(job->width);
 }
 
 static void take_tile(const struct attention_job *job, const struct unit *unit, uint32_t tile,
@@ -342,8 +349,9 @@ static void merge_results(const void *argument, uint32_t task, uint32_t thread)
 static uint32_t choose_split_count(const struct attention_job *job, uint32_t unit_count)
 {
     uint64_t heads = (uint64_t)job->batch->row_count * job->shape->head_count;
-    uint64_t results_bytes = heads * job->most_tiles * result_floats(job) * sizeof(float);
-    if (!job->device->tile_results || results_bytes > TILE_RESULTS_BYTES) {
+    uint64_t results_bytes = heads * job->most_tiles * result_floats(job->width) * sizeof(float);
+    if (!job->device->tile_results ||
+        results_bytes > cpu_tile_results_bytes(&job->device->params)) {
         return 1;
     }
     uint32_t wanted = job->device->params.thread_count * TASKS_PER_THREAD / unit_count;

@@ -85,7 +85,7 @@ static kvf_status set_up(struct device *device)
     TRY(cpu_allocate(device, sizeof(float) * params->max_draws * params->max_width,
                      (void **)&device->gathered));
     if (params->thread_count > 1) {
-        TRY(cpu_allocate(device, TILE_RESULTS_BYTES, (void **)&device->tile_results));
+        TRY(cpu_allocate(device, cpu_tile_results_bytes(params), (void **)&device->tile_results));
     }
     return thread_pool_open(params->thread_count, &device->pool);
 }

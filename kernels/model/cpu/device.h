@@ -77,7 +77,7 @@ void cpu_logits(struct device *device, const void *in, const uint32_t *rows, uin
                 const struct weight *weight, float *logits);
 
 // attention.c
-#define TILE_RESULTS_BYTES (64 * MIB) // touched only as far as contexts reach
+size_t cpu_tile_results_bytes(const struct device_params *params);
 size_t cpu_attention_scratch_bytes(void);
 void cpu_attend(struct device *device, const struct batch *batch,
                 const struct attention_shape *shape, const void *qkv, const void *pages, void *out);

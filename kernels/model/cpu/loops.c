@@ -7,26 +7,22 @@
 
 #include "kernels/model/cpu/vector.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLLED // with a check at every access, unrolled loops take very long to compile
+#else
 #define UNROLLED _Pragma("GCC unroll 8")
+#endif
 
 enum {
     SUM_RUN = 1024, // values that are added as floats before they join a double
 };
 
-// Calls function(rows, ...) with `rows` as a constant.
+// Calls function(rows, ...) with `rows`, which comes from next_tile_rows, as a constant.
 #define WITH_ROWS(rows, function, ...)                                                             \
-    ((rows) == TILE_ROWS ? function(TILE_ROWS, __VA_ARGS__)                                        \
-     : (rows) == 1       ? function(1, __VA_ARGS__)                                                \
-     : (rows) == 2       ? function(2, __VA_ARGS__)                                                \
-                         : WITH_MORE_ROWS(rows, function, __VA_ARGS__))
-#if TILE_ROWS == 3
-#define WITH_MORE_ROWS(rows, function, ...) (void)0
-#else
-#define WITH_MORE_ROWS(rows, function, ...)                                                        \
-    ((rows) == 3   ? function(3, __VA_ARGS__)                                                      \
-     : (rows) == 4 ? function(4, __VA_ARGS__)                                                      \
-                   : function(5, __VA_ARGS__))
-#endif
+    ((rows) == TILE_ROWS            ? function(TILE_ROWS, __VA_ARGS__)                             \
+     : TILE_ROWS > 3 && (rows) == 3 ? function(3, __VA_ARGS__)                                     \
+     : (rows) == 2                  ? function(2, __VA_ARGS__)                                     \
+                                    : function(1, __VA_ARGS__))
 
 // Calls function(dtype, ...) with `dtype` as a constant.
 #define WITH_DTYPE(dtype, function, ...)                                                           \
@@ -34,10 +30,12 @@ enum {
      : (dtype) == DTYPE_BFLOAT16 ? function(DTYPE_BFLOAT16, __VA_ARGS__)                           \
                                  : function(DTYPE_FLOAT16, __VA_ARGS__))
 
-// A tile of one row waits on its own sums, so the last two tiles share what is left.
 INLINE size_t next_tile_rows(size_t left)
 {
-    return left == TILE_ROWS + 1 ? left / 2 : MIN(left, TILE_ROWS);
+    if (left == 4) {
+        return 2; // a tile of one row would wait on its own sums
+    }
+    return left >= TILE_ROWS ? TILE_ROWS : MIN(left, 3);
 }
 
 struct prefetching {
