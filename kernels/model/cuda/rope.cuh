@@ -94,7 +94,14 @@ template <typename T, uint32_t COUNT> __global__ void rotate_heads(const Rope ro
     bool has_work = row < rope.row_count && column < half_dim;
 
     T *place = static_cast<T *>(rope.qkv) + size_t{team} * rope.head_dim + column;
-    Halves<COUNT> own = has_work ? Halves<COUNT>::at(place, half_dim) : Halves<COUNT>{};
+    Halves<COUNT> own = {};
+    Halves<COUNT> angles = {};
+    int32_t slot = NO_SLOT;
+    if (has_work) {
+        own = Halves<COUNT>::at(place, half_dim);
+        angles = Halves<COUNT>::at(rope.angles + size_t{row} * rope.head_dim + column, half_dim);
+        slot = rope.rows[row].slot;
+    }
     float squares = 0;
     if (rope.query_gains || rope.key_gains) {
         squares =
@@ -103,14 +110,13 @@ template <typename T, uint32_t COUNT> __global__ void rotate_heads(const Rope ro
     if (!has_work) {
         return;
     }
-    int32_t slot = rope.rows[row].slot;
     bool is_value = head >= first_value_head;
     if (!is_value) {
         if (const void *gains = head < rope.head_count ? rope.query_gains : rope.key_gains) {
             own.norm(Halves<COUNT>::at(static_cast<const T *>(gains) + column, half_dim),
                      rsqrtf(squares / rope.head_dim + rope.epsilon));
         }
-        own.rotate(Halves<COUNT>::at(rope.angles + size_t{row} * rope.head_dim + column, half_dim));
+        own.rotate(angles);
     }
     if (head >= rope.head_count) {
         if (slot == NO_SLOT) {
