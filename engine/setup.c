@@ -14,6 +14,7 @@
 #include "base/thread.h"
 #include "engine/checkpoint/json_file.h"
 #include "engine/state.h"
+#include "kernels/kv/cuda_module.h"
 
 // A GPU's pool takes this share of what the weights leave, less room for graphs and staging.
 #define GPU_POOL_PERCENT 90
@@ -70,12 +71,26 @@ static kvf_status open_with(struct model *model, const struct model_ops *ops, ui
     return model_explain(model, ops->open(limits, &model->device), "open the device");
 }
 
+// Loading cuBLASLt takes up to a second, which a machine with no GPU is spared.
+static kvf_status load_cuda(enum device_choice choice, const struct model_ops **ops)
+{
+    const struct kv_cuda *cuda = NULL;
+    int count = 0;
+    if (choice == DEVICE_AUTO) {
+        TRY(module_load("cuda", (const void **)&cuda));
+        if (cuda->count_devices(&count) != KVF_OK) {
+            return FAIL(KVF_UNAVAILABLE, "%s", cuda->last_error());
+        }
+    }
+    return module_load("model_cuda", (const void **)ops);
+}
+
 static kvf_status open_device(struct model *model, const struct engine_params *params,
                               struct device_params *limits)
 {
     if (params->device != DEVICE_CPU) {
         const struct model_ops *cuda = NULL;
-        kvf_status status = module_load("model_cuda", (const void **)&cuda);
+        kvf_status status = load_cuda(params->device, &cuda);
         status = status == KVF_OK ? open_with(model, cuda, GPU_MAX_ROWS, params, limits)
                                   : KVF_UNAVAILABLE;
         if (status != KVF_UNAVAILABLE) {

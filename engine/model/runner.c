@@ -37,6 +37,7 @@ struct runner {
     struct change_list change_list;
     struct graph *graphs[MAX_GRAPH_ROWS + 1]; // by their rows
     uint32_t most_graph_rows;
+    uint32_t longest_prefill;
 };
 
 static kvf_status stage(const struct model *model, uint64_t size_bytes, struct staged *staged)
@@ -80,6 +81,7 @@ kvf_status runner_open(const struct model *model, const struct device_params *li
     struct runner *runner = calloc(1, sizeof *runner);
     TRY(runner ? KVF_OK : FAIL_NO_MEMORY());
     runner->model = model;
+    runner->longest_prefill = MIN(limits->max_rows, max_model_len);
     if (model->ops->graph_begin) {
         runner->most_graph_rows = MIN(limits->max_sequences, MAX_GRAPH_ROWS);
     }
@@ -210,32 +212,6 @@ static void forward(const struct runner *runner, const struct batch *batch)
     model_forward(runner->model, batch, (const struct drawn *)runner->drawn.device);
 }
 
-static kvf_status warm_up(struct runner *runner, uint32_t row_count)
-{
-    const struct model *model = runner->model;
-    struct packer packer = start_packing(runner, 0, row_count, row_count, row_count);
-    pad(&packer, row_count);
-    upload_input(runner, &packer);
-    forward(runner, &packer.batch);
-    if (model->ops->graph_begin) {
-        model->ops->graph_begin(model->device);
-        forward(runner, &packer.batch);
-        TRY(model_explain(model, model->ops->graph_end(model->device, &runner->graphs[row_count]),
-                          "record a graph"));
-    }
-    model->ops->mark(model->device, 0);
-    return model_explain(model, model->ops->wait(model->device, 0), "run the model");
-}
-
-kvf_status runner_warm_up(struct runner *runner)
-{
-    TRY(warm_up(runner, 1));
-    for (uint32_t rows = 2; rows <= runner->most_graph_rows; rows++) {
-        TRY(graph_rows(runner, rows) == rows ? warm_up(runner, rows) : KVF_OK);
-    }
-    return KVF_OK;
-}
-
 static void draw_tokens(const struct runner *runner, const struct packer *packer, uint32_t count,
                         uint32_t mark)
 {
@@ -285,4 +261,58 @@ kvf_status runner_wait(struct runner *runner, uint32_t mark, const struct drawn 
     const struct model *model = runner->model;
     *drawn = (const void *)runner->drawn.host[mark];
     return model_explain(model, model->ops->wait(model->device, mark), "run the model");
+}
+
+// ---- Warming up ----
+
+static kvf_status run_on_nothing(struct runner *runner, const struct packer *packer)
+{
+    const struct model *model = runner->model;
+    const struct drawn *drawn = NULL;
+    uint32_t count = packer->batch.sequence_count;
+    memset(packer->host + packer->at.draws, 0,
+           packer->at.blocks - packer->at.draws + packer->block_count * sizeof(int32_t));
+    upload_input(runner, packer);
+    forward(runner, &packer->batch);
+    draw_tokens(runner, packer, count, 0);
+    model->ops->mark(model->device, 0);
+    return runner_wait(runner, 0, &drawn);
+}
+
+static kvf_status warm_up_singles(struct runner *runner, uint32_t row_count)
+{
+    const struct model *model = runner->model;
+    struct packer packer = start_packing(runner, 0, row_count, row_count, row_count);
+    pad(&packer, row_count);
+    TRY(run_on_nothing(runner, &packer));
+    if (!model->ops->graph_begin) {
+        return KVF_OK;
+    }
+    model->ops->graph_begin(model->device);
+    forward(runner, &packer.batch);
+    return model_explain(model, model->ops->graph_end(model->device, &runner->graphs[row_count]),
+                         "record a graph");
+}
+
+// It writes no KV, and attends to whatever the first block holds.
+static kvf_status warm_up_prefill(struct runner *runner)
+{
+    uint32_t row_count = runner->longest_prefill;
+    struct packer packer = start_packing(runner, 0, row_count, 1, 1);
+    struct batch_row *rows = add_sequence(&packer, row_count, row_count);
+    for (uint32_t i = 0; i < row_count; i++) {
+        rows[i] = (struct batch_row){0, i, NO_SLOT};
+    }
+    packer.block_count = (uint32_t)divide_up(row_count, runner->model->block_tokens);
+    return run_on_nothing(runner, &packer);
+}
+
+// A GPU loads each kernel when it is first used.
+kvf_status runner_warm_up(struct runner *runner)
+{
+    TRY(warm_up_singles(runner, 1));
+    for (uint32_t rows = 2; rows <= runner->most_graph_rows; rows++) {
+        TRY(graph_rows(runner, rows) == rows ? warm_up_singles(runner, rows) : KVF_OK);
+    }
+    return runner->most_graph_rows > 0 ? warm_up_prefill(runner) : KVF_OK;
 }

@@ -12,7 +12,7 @@ kvf_status runner_open(const struct model *model, const struct device_params *li
                        uint32_t max_model_len, struct runner **runner);
 void runner_close(struct runner *runner);
 
-// Once the model has its pages: records the graphs and runs them, so that no request waits for it.
+// Once the model has its pages: runs it once, and records the graphs, so that no request waits.
 kvf_status runner_warm_up(struct runner *runner);
 
 // Queues a step. `mark` is below MARK_COUNT, and is the step's own until runner_wait returns.

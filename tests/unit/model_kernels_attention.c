@@ -184,6 +184,17 @@ static void contexts_long_enough_to_be_split_match(void **state)
     check_trials(trials, COUNT_OF(trials));
 }
 
+// With this many heads a GPU has blocks enough, as it has in a long prefill.
+static void batches_too_wide_to_be_split_match(void **state)
+{
+    static const struct trial trials[] = {
+        {SHAPE(70, 70, 128, 16, 0), {{40, 40}, {33, 140}}},
+        {SHAPE(100, 100, 64, 16, 0),
+         {{1, 1}, {1, 17}, {1, PADDING}, {1, 200}, {1, 2}, {1, 3}, {1, 64}, {1, 65}}},
+    };
+    check_trials(trials, COUNT_OF(trials));
+}
+
 // They lie so far apart that one key takes all the weight.
 static void scores_whose_exponentials_overflow_match(void **state)
 {
@@ -293,6 +304,7 @@ int main(int count, char **arguments)
         MODEL_TEST(long_prefills_match),
         MODEL_TEST(windows_hide_older_tokens),
         MODEL_TEST(contexts_long_enough_to_be_split_match),
+        MODEL_TEST(batches_too_wide_to_be_split_match),
         MODEL_TEST(scores_whose_exponentials_overflow_match),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
