@@ -45,6 +45,7 @@ endif()
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS base/*.c kernels/kv/*.c kvstore/*.c
      connectors/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/cpu_kernel\\.c$")
+list(FILTER library_sources EXCLUDE REGEX "/kvstore/peers/etcd/[^/]*$")
 add_library(kvferry_objects OBJECT ${library_sources})
 target_link_libraries(kvferry_objects PUBLIC PkgConfig::LIBRARIES Threads::Threads ${CMAKE_DL_LIBS})
 set(library_objects $<TARGET_OBJECTS:kvferry_objects>)
@@ -79,6 +80,7 @@ set_target_properties(kvferry_command PROPERTIES OUTPUT_NAME kvferry)
 target_link_libraries(kvferry_command PRIVATE kvferry_tools)
 
 set(installed_targets kvferry kvferry_command)
+include(cmake/etcd.cmake)
 include(cmake/cuda.cmake)
 
 if(SKBUILD)

@@ -40,6 +40,8 @@ foreach(source ${sources})
   target_link_libraries(probe_${name} PRIVATE kvferry_engine)
 endforeach()
 
+target_sources(test_etcd PRIVATE support/etcd_server.c)
+add_dependencies(test_etcd kvferry_etcd)
 target_sources(test_scheduler PRIVATE support/toy_engine.c)
 set_tests_properties(model_kernels_cpu model_kernels_steps PROPERTIES LABELS threaded)
 target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
