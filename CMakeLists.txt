@@ -44,6 +44,8 @@ endif()
 # Everything in libkvferry, as objects, so that the command and the tests can reach its insides.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS base/*.c kernels/kv/*.c kvstore/*.c
      connectors/*.c)
+file(GLOB transport_sources CONFIGURE_DEPENDS transport/*.c)
+list(APPEND library_sources ${transport_sources})
 list(FILTER library_sources EXCLUDE REGEX "/cpu_kernel\\.c$")
 list(FILTER library_sources EXCLUDE REGEX "/kvstore/peers/etcd/[^/]*$")
 add_library(kvferry_objects OBJECT ${library_sources})
@@ -82,6 +84,7 @@ target_link_libraries(kvferry_command PRIVATE kvferry_tools)
 set(installed_targets kvferry kvferry_command)
 include(cmake/etcd.cmake)
 include(cmake/cuda.cmake)
+include(cmake/transport.cmake)
 
 if(SKBUILD)
   install(TARGETS ${installed_targets} LIBRARY DESTINATION kvferry/lib RUNTIME DESTINATION kvferry/lib)

@@ -14,11 +14,12 @@ enum {
 
 struct transport_params {
     const char *backend;        // "ucx" or "libfabric"; NULL is the default of those that load
-    const char *listen_address; // as http_open takes it; beyond loopback only with a key
+    const char *listen_address; // as http_open takes it, or NULL; beyond loopback only with a key
     const char *own_address;    // how peers reach this node; NULL is as it listens
     const char *key_file;       // or NULL. One key a line: two during a rotation
-    const char *devices;        // the cards to use, parted by ','; NULL is all
+    const char *devices;        // "mlx5_0,mlx5_1", "eth0" or "shm"; NULL is all RDMA cards, or TCP
     bool refuses_tcp;           // for bulk data
+    bool forces_one_sided;      // for tests: treats any lane as it would an RDMA card
     uint16_t lowest_version;    // of the owner's messages
     uint16_t highest_version;
     void *memory; // what peers may read, and where reads land
