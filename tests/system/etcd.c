@@ -163,7 +163,7 @@ static void members_come_and_go(void **state)
     AWAIT_MEMBERS(nested, "c:333");
     EVENTUALLY(etcd->is_connected(b->membership))
         ;
-    assert_int_equal(count_warnings("check that etcd runs there"), 1);
+    assert_int_equal(count_warnings("that etcd runs there"), 1);
     assert_int_equal(count_warnings("is not etcd's (HTTP 404"), 1);
 
     etcd_put("/test/members/");

@@ -177,7 +177,7 @@ static kvf_status explain_failure(const struct transfer *transfer)
                     "--etcd-key give a certificate that it trusts",
                     cause);
     }
-    return FAIL(KVF_UNAVAILABLE, "%s: check that etcd runs there and has a quorum",
+    return FAIL(KVF_UNAVAILABLE, "%s: check the URL, and that etcd runs there with a quorum",
                 result == CURLE_OK ? "it ended the watch" : cause);
 }
 
