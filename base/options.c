@@ -90,8 +90,8 @@ static kvf_status read_variable(const struct flag *flag, void *value)
     char name[NAME_BYTES];
     name_variable(flag, name);
     const char *text = getenv(name);
-// Kubernetes sets KVFERRY_PORT to such a URL in every pod beside a service named kvferry.
-if (!text || *text == '\0' || (flag->kind == OPTION_COUNT && strstr(text, "tcp://") == text)) {
+    // Kubernetes sets KVFERRY_PORT to such a URL in every pod beside a service named kvferry.
+    if (!text || *text == '\0' || (flag->kind == OPTION_COUNT && strstr(text, "tcp://") == text)) {
         return KVF_OK;
     }
     kvf_status status =

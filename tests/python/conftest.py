@@ -1,15 +1,13 @@
 import os
 from pathlib import Path
 
-import huggingface_hub as hub
 import pytest
 import torch
 
 import kvferry
+from models import SMOLLM2, hub_file
 from store_fixtures import folder as folder
 from store_fixtures import store as store
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("KVFERRY_SOCKET", None)
@@ -32,11 +30,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    if not isinstance(hub.try_to_load_from_cache(SMOLLM2, "model.safetensors"), str):
-        try:  # once, where a download would retry for minutes
-            hub.get_hf_file_metadata(hub.hf_hub_url(SMOLLM2, "config.json"), timeout=10)
-        except Exception as error:  # its type depends on the hub client's HTTP library
-            pytest.skip(f"cannot reach {SMOLLM2}: {error}")
+    hub_file(SMOLLM2, "model.safetensors")
     return SMOLLM2
 
 

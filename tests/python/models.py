@@ -1,11 +1,16 @@
 """Small seeded models, with weights large enough that wrong KV gives other tokens."""
 
+from pathlib import Path
+
+import huggingface_hub as hub
+import pytest
 import torch
 import transformers
 
 from kvferry.transformers import PromptCache, hash_weights
 from support import same_bits
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNK = 32
 VOCABULARY = 256
 GREEDY = {"max_new_tokens": 8, "do_sample": False}
@@ -43,6 +48,17 @@ KINDS = {
         },
     ),
 }
+
+
+def hub_file(model, name):
+    """A real model's file. The test is skipped if it is neither cached nor within reach."""
+    if isinstance(cached := hub.try_to_load_from_cache(model, name), str):
+        return Path(cached)
+    try:  # once, where a download would retry for minutes
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, name), timeout=10)
+    except Exception as error:  # its type depends on the hub client's HTTP library
+        pytest.skip(f"cannot reach {model}: {error}")
+    return Path(hub.hf_hub_download(model, name))
 
 
 def make_model(kind="gqa", device="cpu", dtype=torch.float32, seed=0, **changes):

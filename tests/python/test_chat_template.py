@@ -5,7 +5,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import huggingface_hub as hub
 import jinja2
 import pytest
 import tokenizers
@@ -13,7 +12,7 @@ import transformers
 
 import kvferry
 import template_cases as cases
-from kvferry import demo
+from models import SMOLLM2, hub_file
 
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}
 
@@ -108,20 +107,9 @@ def test_what_fails_in_transformers_fails_with_its_cause(ours, theirs):
         assert cause in answer["error"]
 
 
-def smollm2_file(name):
-    cached = hub.try_to_load_from_cache(demo.MODEL, name)
-    if isinstance(cached, str):
-        return Path(cached)
-    try:  # once, where a download would retry for minutes
-        hub.get_hf_file_metadata(hub.hf_hub_url(demo.MODEL, name), timeout=10)
-    except Exception as error:  # its type depends on the hub client's HTTP library
-        pytest.skip(f"cannot reach {demo.MODEL}: {error}")
-    return Path(hub.hf_hub_download(demo.MODEL, name))
-
-
 def test_smollm2_renders_as_in_transformers(probe, tmp_path):
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        shutil.copyfile(smollm2_file(name), tmp_path / name)
+        shutil.copyfile(hub_file(SMOLLM2, name), tmp_path / name)
     tokenizer = load_tokenizer(tmp_path)
     for conversation in cases.CONVERSATIONS[:2]:
         assert text_of(probe(tmp_path, conversation)) == apply(tokenizer, conversation)

@@ -3,15 +3,14 @@
 import json
 import random
 import re
-from pathlib import Path
 
-import huggingface_hub as hub
 import pytest
 import transformers
 from tokenizers import Regex, Tokenizer
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
+from models import hub_file
 from tokenizer_cases import (
     FAMILIES,
     PROSE,
@@ -61,14 +60,8 @@ def test_each_family_encodes_and_decodes_as_the_package(name, tmp_path):
     ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "FacebookAI/roberta-base"],
 )
 def test_published_tokenizers(model):
-    path = hub.try_to_load_from_cache(model, "tokenizer.json")
-    if not isinstance(path, str):
-        try:  # once, where a download would retry for minutes
-            hub.get_hf_file_metadata(hub.hf_hub_url(model, "tokenizer.json"), timeout=10)
-        except Exception as error:  # its type depends on the hub client's HTTP library
-            pytest.skip(f"cannot reach {model}: {error}")
-        path = hub.hf_hub_download(model, "tokenizer.json")
-    reference, folder = Tokenizer.from_file(path), Path(path).parent
+    path = hub_file(model, "tokenizer.json")
+    reference, folder = Tokenizer.from_file(str(path)), path.parent
     samples = [*SAMPLES, "<|im_start|>user\n\n1. a  <mask> b<|im_end|><|endoftext|>"]
     sequences = assert_same_ids(folder, reference, samples)
     assert decode(folder, sequences) == reference.decode_batch(sequences, False)
