@@ -9,12 +9,16 @@
 #include "kvstore/wire.h"
 
 #define DEFAULT_RAM_BYTES (8 * GIB)
+#define DEFAULT_ETCD_PREFIX "/kvferry/"
 #define MIN_RAM_BYTES MIB
 #define MIN_DRIVE_BYTES (8 * MIB)
 #define MAX_TIER_BYTES (15 * TIB) // pages are numbered in 32 bits
 
 enum {
-    DEFAULT_TIMEOUT_MS = 30 * 1000
+    DEFAULT_TIMEOUT_MS = 30 * 1000,
+DEFAULT_PEER_TIMEOUT_MS = 100,
+DEFAULT_PEER_STALL_MS = 5000,
+LONGEST_PEER_WAIT_MS = 3600 * 1000,
 };
 
 #define FIELD(name) offsetof(struct store_config, name)
@@ -35,7 +39,21 @@ const struct flag store_flags[] = {
     {"discard-unknown-format", OPTION_SWITCH, FIELD(discard_unknown_format), NULL,
      "empty a --disk that has another format version"},
     {"no-io-uring", OPTION_SWITCH, FIELD(no_io_uring), NULL, "read and write with threads"},
-    {"log-level", OPTION_TEXT, FIELD(log_level), "LEVEL", "debug, info, warning or error"},
+    {"listen", OPTION_TEXT, FIELD(cluster.listen_address), "HOST:PORT", "share chunks with the other nodes of a cluster"},
+{"advertise", OPTION_TEXT, FIELD(cluster.own_address), "HOST:PORT", "how they reach this one (default: as --listen)"},
+{"peers", OPTION_TEXT, FIELD(cluster.peers), "HOST:PORT,...", "those nodes; this one may be among them"},
+{"etcd", OPTION_TEXT, FIELD(cluster.etcd_urls), "URL,...", "find them through etcd"},
+{"etcd-prefix", OPTION_TEXT, FIELD(cluster.etcd_prefix), "TEXT", "of this cluster's keys (default: " DEFAULT_ETCD_PREFIX ")"},
+{"etcd-ca", OPTION_TEXT, FIELD(cluster.etcd_ca_file), "FILE", "the authority of etcd's certificate"},
+{"etcd-cert", OPTION_TEXT, FIELD(cluster.etcd_cert_file), "FILE", "this node's certificate for etcd"},
+{"etcd-key", OPTION_TEXT, FIELD(cluster.etcd_key_file), "FILE", "and its key"},
+{"key-file", OPTION_TEXT, FIELD(cluster.key_file), "FILE", "the cluster's key; required beyond loopback"},
+{"transport", OPTION_TEXT, FIELD(cluster.transport), "NAME", "ucx or libfabric"},
+{"net-devices", OPTION_TEXT, FIELD(cluster.devices), "NAME,...", "the cards to use (default: all)"},
+{"no-tcp", OPTION_SWITCH, FIELD(cluster.refuses_tcp), NULL, "refuse to move KV over TCP"},
+{"peer-timeout-ms", OPTION_COUNT, FIELD(cluster.timeout_ms), "N", "how long a lookup waits for the other nodes (default: 100)"},
+{"peer-stall-ms", OPTION_COUNT, FIELD(cluster.stall_ms), "N", "drop a peer that is silent for this long (default: 5000)"},
+{"log-level", OPTION_TEXT, FIELD(log_level), "LEVEL", "debug, info, warning or error"},
     {0},
 };
 
@@ -73,11 +91,28 @@ static kvf_status check_disks(const struct store_config *config)
     return KVF_OK;
 }
 
+static kvf_status check_cluster(const struct cluster_config *config)
+{
+    if (!config->listen_address && (config->peers || config->etcd_urls || config->own_address)) {
+        return FAIL(KVF_INVALID, "--peers, --etcd and --advertise need a --listen");
+    }
+    if (config->peers && config->etcd_urls) {
+        return FAIL(KVF_INVALID, "give --peers or --etcd, not both");
+    }
+    if (MIN(config->timeout_ms, config->stall_ms) == 0 || MAX(config->timeout_ms, config->stall_ms) > LONGEST_PEER_WAIT_MS) {
+        return FAIL(KVF_INVALID, "--peer-timeout-ms and --peer-stall-ms must be from 1 to %d", LONGEST_PEER_WAIT_MS);
+    }
+    return KVF_OK;
+}
+
 kvf_status store_config_read(const char *const *arguments, const char *socket_path,
                              struct store_config *config)
 {
     *config = (struct store_config){.flush_timeout_ms = DEFAULT_TIMEOUT_MS,
-                                    .stall_timeout_ms = DEFAULT_TIMEOUT_MS};
+                                    .stall_timeout_ms = DEFAULT_TIMEOUT_MS,
+.cluster.etcd_prefix = DEFAULT_ETCD_PREFIX,
+.cluster.timeout_ms = DEFAULT_PEER_TIMEOUT_MS,
+.cluster.stall_ms = DEFAULT_PEER_STALL_MS};
     TRY(options_parse(store_flags, arguments, config, NULL));
     if (socket_path) {
         config->socket_path = socket_path;
@@ -93,6 +128,7 @@ kvf_status store_config_read(const char *const *arguments, const char *socket_pa
     }
     TRY(check_ram(config));
     TRY(check_disks(config));
+TRY(check_cluster(&config->cluster));
     return config->log_level ? log_set_level(config->log_level) : KVF_OK;
 }
 

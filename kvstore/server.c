@@ -101,16 +101,11 @@ static void serve(struct server *server)
     }
 }
 
-static void ignore_output(struct session *session)
-{
-    (void)session;
-}
-
 // The server asks for the flush as a client would.
 static kvf_status flush(struct server *server)
 {
     struct store *store = server->connections.store;
-    struct session session = {.on_output = ignore_output};
+    struct session session = {0};
     uint64_t deadline_ns = deadline_after_ms(server->flush_timeout_ms);
     store_begin_session(store, &session);
     barrier_start(store, &session, (struct frame){.type = MESSAGE_FLUSH}, 0);

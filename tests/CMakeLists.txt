@@ -4,9 +4,11 @@ add_compile_options(-Wno-unused-parameter) # cmocka passes every test a state
 # `kvferry` with faults that a test can switch on: see support/faults.h.
 add_executable(faulty_kvferry support/faults.c)
 target_link_libraries(faulty_kvferry PRIVATE kvferry_tools)
-target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--wrap=fdatasync)
+target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--wrap=fdatasync
+                    LINKER:--wrap=transport_read,--wrap=transport_drop,--wrap=transport_next_event)
 
-add_library(test_support STATIC support/drive_fixture.c support/harness.c support/oracle.c
+add_library(test_support STATIC support/drive_fixture.c support/harness.c support/nodes.c
+                                support/oracle.c
                                 support/raw_client.c ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
 target_sources(test_support PRIVATE support/model_batch.c support/model_reference.c support/model_rig.c)
 target_link_libraries(test_support PUBLIC kvferry_engine PkgConfig::CMOCKA)

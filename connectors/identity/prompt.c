@@ -234,6 +234,16 @@ kvf_status kvf_prompt_key(kvf_prompt *prompt, uint32_t end_token, kvf_digest *ke
     return KVF_OK;
 }
 
+uint16_t prompt_anchor(const kvf_prompt *prompt, uint32_t end_token)
+{
+    uint32_t full_count = prompt->is_foreign ? 0 : end_token / prompt->space->shape.chunk_tokens;
+    uint32_t place = full_count == 0 ? 0 : 1U << ((31 - __builtin_clz(full_count)) & ~1);
+    ASSERT(place < BUFFER_COUNT(prompt->keys, kvf_digest));
+    uint16_t anchor = 0;
+    memcpy(&anchor, (const kvf_digest *)prompt->keys.data + place, sizeof anchor);
+    return anchor;
+}
+
 kvf_status prompt_list_keys(kvf_prompt *prompt, uint32_t end_token, struct buffer *keys)
 {
     kvf_digest last;

@@ -31,7 +31,8 @@ struct plan {
     struct planned_group groups[MAX_GROUPS];
     bool has_full_layers; // so that a chunk is of use only with those before it
     struct buffer keys;   // the parent of the first chunk, then each chunk's
-    uint32_t key_count;   // how many of them are filled in; for the submitting thread alone
+    struct buffer anchors; // a uint16_t for each of them
+uint32_t key_count;   // how many of them are filled in; for the submitting thread alone
     struct buffer runs;
     struct buffer blocks;             // the part of each table that the transfer uses
     size_t table_offsets[MAX_TABLES]; // where those parts begin
@@ -50,6 +51,7 @@ kvf_status plan_fill_keys(struct plan *plan, kvf_prompt *prompt, uint32_t last_c
 
 // The key before it is its parent's.
 const kvf_digest *plan_key(const struct plan *plan, uint32_t chunk);
+uint16_t plan_anchor(const struct plan *plan, uint32_t chunk);
 
 // How many tokens the stored chunk has.
 uint32_t plan_chunk_tokens(const struct plan *plan, uint32_t chunk);

@@ -85,7 +85,8 @@ static struct shard_run describe_run(const struct plan *plan, struct planned_run
         .first_layer = plan->groups[run.group].first_layer,
         .layer_count = plan->groups[run.group].layer_count,
         .token_count = (uint16_t)plan_chunk_tokens(plan, run.chunk),
-        .counted_tokens = counted_tokens(plan, run),
+        .counted_tokens = (uint16_t)counted_tokens(plan, run),
+.anchor = plan_anchor(plan, run.chunk),
     };
 }
 

@@ -186,8 +186,9 @@ void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
 {
     uint32_t loaded = restored.end_token - MIN(restored.end_token, sequence->planned_count);
     if (sequence->token_count == sequence->prompt_count) {
-        sequence->cached.ram += loaded - restored.disk_count;
-        sequence->cached.disk += restored.disk_count;
+        sequence->cached.ram += loaded - restored.disk_count - restored.peer_count;
+sequence->cached.disk += restored.disk_count;
+sequence->cached.peer += restored.peer_count;
     } else {
         scheduler->counts.resumed_tokens += loaded;
     }
@@ -312,6 +313,7 @@ static void count_prompt(struct scheduler_counts *counts, const struct sequence 
     counts->device_tokens += sequence->cached.device;
     counts->ram_tokens += sequence->cached.ram;
     counts->disk_tokens += sequence->cached.disk;
+counts->peer_tokens += sequence->cached.peer;
 }
 
 // A draft stands if the draw before it gave the same token, so drafts never change an answer.

@@ -8,7 +8,7 @@ bool handle_fetch(struct store *store, struct session *session, struct message *
 {
     struct message whole = *message;
     const struct fetch_request *request = MESSAGE_TAKE(message, struct fetch_request, 1);
-    return request && request->run_count <= MAX_RUNS &&
+    return request && request->run_count > 0 && request->run_count <= MAX_RUNS &&
            MESSAGE_TAKE(message, struct shard_run, request->run_count) &&
            ticket_start(store, session, &whole);
 }
@@ -137,18 +137,20 @@ void fetch_count_hits(struct store *store, const struct ticket *ticket)
     const struct fetched_piece *pieces = ticket->reply.data;
     const struct claim *claims = ticket->claims.data;
     struct counters *counters = &store->counters;
-    bool used_disk = false;
+    uint32_t slowest = TIER_RAM;
     for (size_t i = 0; i < BUFFER_COUNT(ticket->claims, struct claim); i++) {
-        enum tier tier = claims[i].from_disk ? TIER_DISK : TIER_RAM;
-        uint32_t tokens = runs[pieces[i].run].counted_tokens;
+        uint32_t run = pieces[i].run;
+uint32_t tier = claims[i].from_disk ? TIER_DISK : TIER_RAM;
+tier = ticket->pulled_runs[run / 8] >> run % 8 & 1 ? SOURCE_PEER : tier;
+uint32_t tokens = ticket->session->kind == SESSION_CLIENT ? runs[run].counted_tokens : 0;
         if (tokens > 0 && (i == 0 || pieces[i - 1].run != pieces[i].run)) {
             counters->hits[tier]++;
             counters->hit_tokens[tier] += tokens;
         }
         counters->read_bytes[TIER_RAM] +=
             (uint64_t)pieces[i].shard_bytes * pieces[i].layer_count / pieces[i].shard_layer_count;
-        used_disk |= claims[i].from_disk;
+        slowest = MAX(slowest, tier);
     }
-    histogram_add(&counters->durations[used_disk ? TIMED_FETCH_DISK : TIMED_FETCH_RAM],
+    histogram_add(&counters->durations[TIMED_FETCH_RAM + slowest],
                   clock_now_ns() - ticket->started_ns);
 }

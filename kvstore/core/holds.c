@@ -57,7 +57,7 @@ static void end_hold(struct store *store, struct hold *hold)
     free(hold);
 }
 
-static kvf_status start_hold(struct store *store, const struct session *owner,
+kvf_status hold_start(struct store *store, const struct session *owner,
                              const struct hold_request *request, const kvf_digest *keys)
 {
     struct holds *holds = &store->holds;
@@ -97,7 +97,7 @@ bool handle_hold(struct store *store, struct session *session, struct message *m
     if (!keys) {
         return false;
     }
-    kvf_status status = start_hold(store, request->lease_ms == 0 ? session : NULL, request, keys);
+    kvf_status status = hold_start(store, request->lease_ms == 0 ? session : NULL, request, keys);
     if (status == KVF_OK) {
         session_reply(session, MESSAGE_HOLD, message->frame.id, NULL, 0);
     } else {

@@ -170,6 +170,7 @@ void index_detach(struct index *index, struct chunk *chunk)
     chunk->space = NULL;
     chunk->parent = 0;
     chunk->superseded = false;
+chunk->is_copy = false;
     parent->child_count--;
     index_collect(index, parent);
 }
@@ -208,6 +209,20 @@ struct shard *index_find_shard(const struct index *index, const struct chunk *ch
         }
     }
     return NULL;
+}
+
+bool index_has_head(const struct index *index, const struct chunk *chunk,
+                     const struct shard_run *run, uint32_t head, uint32_t flags)
+{
+    for (uint32_t layer = run->first_layer;
+         layer < (uint32_t)run->first_layer + run->layer_count;) {
+        const struct shard *shard = index_find_shard(index, chunk, run->group, head, layer, flags);
+        if (!shard) {
+            return false;
+        }
+        layer = (uint32_t)shard->first_layer + shard->layer_count;
+    }
+    return true;
 }
 
 uint16_t index_covered_groups(const struct index *index, const struct chunk *chunk, uint32_t flags)

@@ -62,6 +62,26 @@ uint32_t policy_victim(const struct policy *policy)
     return policy->count > 0 ? ((const struct candidate *)policy->heap.records)[1].chunk_id : 0;
 }
 
+static const struct candidate *first_beneath(const struct policy *policy, uint32_t position, uint32_t rank)
+{
+    if (position > policy->count) {
+        return NULL;
+    }
+    const struct candidate *top = (const struct candidate *)policy->heap.records + position;
+    if (top->rank >= rank) {
+        return top;
+    }
+    const struct candidate *left = first_beneath(policy, 2 * position, rank);
+    const struct candidate *right = first_beneath(policy, 2 * position + 1, rank);
+    return !left || (right && goes_before(right, left)) ? right : left;
+}
+
+uint32_t policy_first_from(const struct policy *policy, enum eviction_rank rank)
+{
+    const struct candidate *first = first_beneath(policy, 1, rank);
+    return first ? first->chunk_id : 0;
+}
+
 kvf_status policy_open(struct policy *policy, uint32_t max_chunks)
 {
     *policy = (struct policy){0};

@@ -7,6 +7,7 @@
 
 enum eviction_rank {
     RANK_SUPERSEDED,
+RANK_COPY,
     RANK_LEAF,
     RANK_LAST_RESORT,
     RANK_UNWRITTEN, // queued for the disk: evicting it loses it
@@ -26,5 +27,8 @@ void policy_update(struct policy *policy, uint32_t chunk_id, enum eviction_rank 
 
 // 0 if there is no candidate.
 uint32_t policy_victim(const struct policy *policy);
+
+// Who would be the victim once those of lower ranks have gone. It visits all of those.
+uint32_t policy_first_from(const struct policy *policy, enum eviction_rank rank);
 
 #endif

@@ -1,5 +1,6 @@
 #include "kvstore/core/purge_rules.h"
 
+#include "base/clock.h"
 #include "base/digest.h"
 #include "base/status.h"
 
@@ -42,6 +43,21 @@ kvf_status purge_rules_add(struct purge_rules *rules, const struct purge_rule *r
     return KVF_OK;
 }
 
+// The time of day keeps generations rising even when the drives that knew the last are absent.
+uint64_t purge_next_generation(const struct purge_rules *rules, bool is_shared)
+{
+    uint64_t now_us = clock_wall_us();
+    uint64_t generation = MAX(rules->generation + 1, now_us);
+    return generation + (generation % 2 != is_shared);
+}
+
+uint64_t purge_rules_of(const struct purge_rules *rules, const kvf_digest *target)
+{
+    size_t position = 0;
+    const struct purge_rule *rule = find(rules, target, &position);
+    return rule ? rule->generation : 0;
+}
+
 uint64_t purge_rules_latest(const struct purge_rules *rules, const kvf_digest *namespace_id,
                             const struct origin *origin)
 {
@@ -52,9 +68,8 @@ uint64_t purge_rules_latest(const struct purge_rules *rules, const kvf_digest *n
         {{0}}, *namespace_id, origin->salt, purge_target_of_tenant(origin->tenant)};
     uint64_t latest = 0;
     for (size_t i = 0; i < COUNT_OF(targets); i++) {
-        size_t position = 0;
-        const struct purge_rule *rule = find(rules, &targets[i], &position);
-        latest = rule ? MAX(latest, rule->generation) : latest;
+        uint64_t generation = purge_rules_of(rules, &targets[i]);
+latest = MAX(latest, generation);
     }
     return latest;
 }

@@ -17,6 +17,17 @@ struct purge_rules {
     uint64_t generation;  // the highest
 };
 
+// A rule for the whole cluster has an odd generation.
+static inline bool purge_is_shared(const struct purge_rule *rule)
+{
+return rule->generation % 2 == 1;
+}
+
+uint64_t purge_next_generation(const struct purge_rules *rules, bool is_shared);
+
+// The generation of the rule with just this target, or 0.
+uint64_t purge_rules_of(const struct purge_rules *rules, const kvf_digest *target);
+
 // Keeps the higher generation of two rules with one target.
 kvf_status purge_rules_add(struct purge_rules *rules, const struct purge_rule *rule);
 

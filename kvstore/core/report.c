@@ -5,11 +5,10 @@
 
 #include "base/clock.h"
 #include "base/digest.h"
+#include "kvstore/peers/cluster.h"
 
 struct gauges {
-    uint64_t capacity_bytes[TIERS];
-    uint64_t used_bytes[TIERS];
-    uint64_t chunks;
+    struct occupancy occupancy;
     uint64_t shards;
     uint64_t index_bytes;
     uint64_t clients;
@@ -38,23 +37,25 @@ struct metric {
 };
 
 static const struct labels by_tier = {"tier", (const char *const[]){"ram", "disk", NULL}};
+static const struct labels by_source = {"tier", (const char *const[]){"ram", "disk", "peer", NULL}};
 static const struct labels by_miss_reason = {
     "reason", (const char *const[MISS_REASONS + 1]){"absent", "incomplete", "evicted", "corrupt",
-                                                    "disk_error", "no_room", "timeout"}};
+                                                    "disk_error", "no_room", "timeout", "peer"}};
 static const struct labels by_drop_reason = {
     "reason", (const char *const[DROP_REASONS + 1]){"no_room", "purged", "timeout", "abandoned"}};
 static const char *const operation_names[TIMED_OPERATIONS] = {
-    "lookup", "fetch_ram", "fetch_disk", "load", "store", "disk_read", "disk_write", "commit"};
+    "lookup", "fetch_ram", "fetch_disk", "fetch_peer", "load", "store", "disk_read", "disk_write", "commit"};
 
 #define COUNTER(name) #name, offsetof(struct numbers, counters.name)
 #define GAUGE(name) #name, offsetof(struct numbers, gauges.name)
+#define OCCUPANCY(name) #name, offsetof(struct numbers, gauges.occupancy.name)
 
 static const struct metric metrics[] = {
     {COUNTER(lookups), NULL, "Lookups."},
     {COUNTER(lookup_tokens), NULL, "Tokens that lookups asked for."},
     {COUNTER(matched_tokens), NULL, "Tokens that lookups found."},
-    {COUNTER(hits), &by_tier, "Chunks handed to loads, by the tier that had them."},
-    {COUNTER(hit_tokens), &by_tier, "Tokens handed to loads, by the tier that had them."},
+    {COUNTER(hits), &by_source, "Chunks handed to loads, by the tier that had them."},
+    {COUNTER(hit_tokens), &by_source, "Tokens handed to loads, by the tier that had them."},
     {COUNTER(misses), &by_miss_reason,
      "Lookups that found nothing, and steps of loads that failed."},
     {COUNTER(read_bytes), &by_tier, "Bytes read from the tier."},
@@ -66,9 +67,14 @@ static const struct metric metrics[] = {
     {COUNTER(disk_errors), NULL, "Reads, writes and commits that failed."},
     {COUNTER(purged_chunks), NULL, "Chunks removed by purges."},
     {COUNTER(protocol_errors), NULL, "Connections closed for a malformed message."},
-    {GAUGE(capacity_bytes), &by_tier, "Bytes that the tier can hold."},
-    {GAUGE(used_bytes), &by_tier, "Bytes of the tier in use."},
-    {GAUGE(chunks), NULL, "Chunks in any tier."},
+    {COUNTER(peer_read_bytes), NULL, "Bytes read from other nodes."},
+{COUNTER(peer_requests), NULL, "Requests to other nodes."},
+{COUNTER(peer_timeouts), NULL, "Requests to the directory that were not answered in time."},
+{COUNTER(peer_drops), NULL, "Links to other nodes that went down."},
+{COUNTER(peer_offered_chunks), NULL, "Chunks that a spare node took over."},
+{OCCUPANCY(capacity_bytes), &by_tier, "Bytes that the tier can hold."},
+    {OCCUPANCY(used_bytes), &by_tier, "Bytes of the tier in use."},
+    {OCCUPANCY(chunks), NULL, "Chunks in any tier."},
     {GAUGE(shards), NULL, "Shards in any tier."},
     {GAUGE(index_bytes), NULL, "Memory taken by the index."},
     {GAUGE(clients), NULL, "Connections."},
@@ -83,7 +89,7 @@ static struct numbers take_numbers(struct store *store)
 {
     disk_check_files(store);
     struct gauges gauges = {
-        .capacity_bytes[TIER_RAM] = store->pool.size_bytes,
+        .occupancy = store_occupancy(store),
         .shards = store->index.shards.count,
         .index_bytes = index_used_bytes(&store->index),
         .clients = store->session_count,
@@ -93,16 +99,6 @@ static struct numbers take_numbers(struct store *store)
         .leases = store->holds.lease_count,
         .queued_chunks = store->disk.queued_count,
     };
-    for (uint32_t i = 0; i < store->disk.drive_count; i++) {
-        const struct drive *drive = &store->disk.drives[i];
-        gauges.capacity_bytes[TIER_DISK] += drive->failed ? 0 : drive->directory.data_bytes;
-    }
-    const struct space *space;
-    LIST_FOREACH(space, &store->catalog, link) {
-        gauges.chunks += space->chunk_count;
-        gauges.used_bytes[TIER_RAM] += space->pages[TIER_RAM] * PAGE_BYTES;
-        gauges.used_bytes[TIER_DISK] += space->pages[TIER_DISK] * PAGE_BYTES;
-    }
     return (struct numbers){store->counters, gauges};
 }
 
@@ -132,7 +128,10 @@ void report_metrics(struct store *store, struct buffer *out)
         const struct drive *drive = &store->disk.drives[i];
         metrics_sample(out, "drive_up", "path", drive->directory.label, !drive->failed);
     }
-    metrics_declare(out, "duration_seconds", "histogram", "How long operations took.");
+    if (store->cluster) {
+cluster_metrics(store, out);
+}
+metrics_declare(out, "duration_seconds", "histogram", "How long operations took.");
     for (size_t i = 0; i < TIMED_OPERATIONS; i++) {
         metrics_histogram(out, "duration_seconds", operation_names[i],
                           &store->counters.durations[i]);
@@ -196,7 +195,10 @@ char *report_json(struct store *store)
     }
     json_object_set_new(root, "drives", drives_json(&store->disk));
     json_object_set_new(root, "namespaces", namespaces_json(&store->catalog));
-    char *text = root ? json_dumps(root, JSON_COMPACT) : NULL;
+    if (store->cluster) {
+json_object_set_new(root, "cluster", cluster_json(store));
+}
+char *text = root ? json_dumps(root, JSON_COMPACT) : NULL;
     json_decref(root);
     return text;
 }

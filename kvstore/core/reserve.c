@@ -86,21 +86,6 @@ static kvf_status make_index_room(struct store *store, const struct shard_run *r
     return KVF_OK;
 }
 
-// Whether shards with one of `flags` have all these layers of a head.
-static bool has_head(const struct index *index, const struct chunk *chunk,
-                     const struct shard_run *run, uint32_t head, uint32_t flags)
-{
-    for (uint32_t layer = run->first_layer;
-         layer < (uint32_t)run->first_layer + run->layer_count;) {
-        const struct shard *shard = index_find_shard(index, chunk, run->group, head, layer, flags);
-        if (!shard) {
-            return false;
-        }
-        layer = (uint32_t)shard->first_layer + shard->layer_count;
-    }
-    return true;
-}
-
 // A shard that another client is bringing is not copied twice, but neither is it taken on trust:
 // that client may give up. So a reserve waits to see, for as long as its patience lasts.
 static kvf_status check_other_writers(const struct index *index, const struct shard_run *run)
@@ -108,8 +93,8 @@ static kvf_status check_other_writers(const struct index *index, const struct sh
     const struct chunk *chunk = index_find(index, &run->key);
     for (uint32_t head = run->first_head;
          chunk && chunk->pins > 0 && head < (uint32_t)run->first_head + run->head_count; head++) {
-        if (!has_head(index, chunk, run, head, SHARD_READABLE) &&
-            has_head(index, chunk, run, head, SHARD_READABLE | SHARD_FILLING)) {
+        if (!index_has_head(index, chunk, run, head, SHARD_READABLE) &&
+            index_has_head(index, chunk, run, head, SHARD_READABLE | SHARD_FILLING)) {
             return KVF_PENDING;
         }
     }
@@ -121,7 +106,7 @@ static kvf_status reserve_head(struct store *store, struct ticket *ticket, struc
 {
     const struct fetch_request *request = ticket->body.data;
     uint64_t offset = 0;
-    if (!has_head(&store->index, chunk, &item->run, head, SHARD_READABLE)) {
+    if (!index_has_head(&store->index, chunk, &item->run, head, SHARD_READABLE)) {
         struct shard new_shard = {
             .page_count = (uint32_t)(item->shard_bytes / PAGE_BYTES),
             .head = head,
@@ -157,7 +142,10 @@ static kvf_status reserve_run(struct store *store, struct ticket *ticket, struct
     if (!chunk->space) {
         index_attach(&store->index, chunk, space, &item->parent, item->run.token_count);
         chunk->origin = request->origin;
-    }
+chunk->anchor = item->run.anchor;
+chunk->is_copy = true;
+}
+chunk->is_copy &= ticket->session->kind == SESSION_COPIER;
     if (chunk->space != space || chunk->token_count != item->run.token_count) {
         return FAIL(KVF_INVALID, "the store has this key under another identity");
     }
@@ -217,7 +205,7 @@ static void publish(struct store *store, struct ticket *ticket, const kvf_digest
                                 .first_layer = shard->first_layer,
                                 .layer_count = shard->layer_count};
         bool is_first =
-            !has_head(&store->index, claims[i].chunk, &run, shard->head, SHARD_READABLE);
+            !index_has_head(&store->index, claims[i].chunk, &run, shard->head, SHARD_READABLE);
         shard->flags ^=
             is_first ? SHARD_FILLING | SHARD_IN_RAM : 0; // the others die with the ticket
     }
@@ -232,6 +220,7 @@ static void publish(struct store *store, struct ticket *ticket, const kvf_digest
         residency_refresh(store, tail);
     }
     store->counters.written_bytes[TIER_RAM] += ticket->claimed_pages * PAGE_BYTES;
+store->original_pages += ticket->session->kind == SESSION_COPIER ? 0 : ticket->claimed_pages;
     histogram_add(&store->counters.durations[TIMED_STORE], clock_now_ns() - ticket->started_ns);
 }
 

@@ -1,6 +1,7 @@
 #include "kvstore/core/residency.h"
 
 #include "base/util.h"
+#include "kvstore/peers/cluster.h"
 
 static const uint8_t has_room_flags[TIERS] = {SHARD_HAS_RAM, SHARD_HAS_DISK};
 static const uint8_t readable_flag[TIERS] = {SHARD_IN_RAM, SHARD_ON_DISK};
@@ -16,7 +17,11 @@ static enum eviction_rank rank_in(const struct chunk *chunk, enum tier tier)
         (chunk->holds > 0 && !backed_by_disk)) {
         return RANK_KEPT;
     }
-    bool is_queued = tier == TIER_RAM && chunk->queued_ns != 0;
+    // Its children are of use without it, and it must not crowd out what only this node has.
+if (chunk->is_copy) {
+return RANK_COPY;
+}
+bool is_queued = tier == TIER_RAM && chunk->queued_ns != 0;
     if (chunk->space->full_groups != 0) {
         if (chunk->children_in[tier] > 0) {
             return backed_by_disk ? RANK_LAST_RESORT : RANK_KEPT;
@@ -101,6 +106,9 @@ static void summarise(struct store *store, struct chunk *chunk)
     chunk->covered_in_ram =
         in_any & SHARD_IN_RAM ? index_covered_groups(&store->index, chunk, SHARD_IN_RAM) : 0;
     watchers_note(&store->watchers, chunk, was_covered, was_in_ram);
+if (store->cluster && chunk->covered != was_covered) {
+cluster_advertise(store, chunk);
+}
 }
 
 void residency_refresh(struct store *store, struct chunk *chunk)

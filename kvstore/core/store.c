@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "kvstore/core/report.h"
+#include "kvstore/peers/cluster.h"
 
 typedef bool (*handler)(struct store *store, struct session *session, struct message *message);
 
@@ -21,7 +22,7 @@ static kvf_status open_parts(struct store *store, const struct store_config *con
     TRY(disk_tier_open(store, config, wakeup_fd));
     TRY(pool_open(&store->pool, config->ram_bytes));
     pool_board(&store->pool)->generation = store->purges.generation;
-    return KVF_OK;
+return cluster_open(store, config, wakeup_fd);
 }
 
 kvf_status store_open(const struct store_config *config, int wakeup_fd, struct store **opened)
@@ -46,7 +47,8 @@ void store_close(struct store *store)
     if (!store) {
         return;
     }
-    disk_tier_close(&store->disk);
+    cluster_close(store);
+disk_tier_close(&store->disk);
     holds_close(&store->holds);
     pool_close(&store->pool);
     for (size_t tier = 0; tier < TIERS; tier++) {
@@ -59,11 +61,34 @@ void store_close(struct store *store)
     free(store);
 }
 
+struct occupancy store_occupancy(const struct store *store)
+{
+    struct occupancy occupancy = {.capacity_bytes[TIER_RAM] = store->pool.size_bytes};
+    for (uint32_t i = 0; i < store->disk.drive_count; i++) {
+        const struct drive *drive = &store->disk.drives[i];
+        occupancy.capacity_bytes[TIER_DISK] += drive->failed ? 0 : drive->directory.data_bytes;
+    }
+    const struct space *space;
+    LIST_FOREACH(space, &store->catalog, link) {
+        occupancy.chunks += space->chunk_count;
+        occupancy.used_bytes[TIER_RAM] += space->pages[TIER_RAM] * PAGE_BYTES;
+        occupancy.used_bytes[TIER_DISK] += space->pages[TIER_DISK] * PAGE_BYTES;
+    }
+    return occupancy;
+}
+
+static void announce_output(struct session *session)
+{
+if (session->on_output) {
+session->on_output(session);
+}
+}
+
 void session_reply(struct session *session, enum message_type type, uint64_t id, const void *body,
                    size_t body_bytes)
 {
     wire_put(&session->output, type, id, body, body_bytes);
-    session->on_output(session);
+    announce_output(session);
 }
 
 void session_refuse(struct session *session, enum message_type type, uint64_t id, kvf_status status)
@@ -71,7 +96,7 @@ void session_refuse(struct session *session, enum message_type type, uint64_t id
     size_t start = wire_begin(&session->output, type, id, status);
     buffer_append(&session->output, kvf_last_error(), strlen(kvf_last_error()) + 1);
     wire_end(&session->output, start);
-    session->on_output(session);
+    announce_output(session);
 }
 
 static bool handle_hello(struct store *store, struct session *session, struct message *message)
@@ -89,6 +114,7 @@ static bool handle_hello(struct store *store, struct session *session, struct me
     }
     session->greeted = true;
     session->has_pool = request->wants_pool != 0;
+store->engine_count += session->has_pool;
     session->passed_fd = session->has_pool ? store->pool.fd : -1;
     struct hello_reply reply = {PROTOCOL_VERSION, store->epoch, store->pool.size_bytes,
                                 store->pool.slab_bytes};
@@ -147,6 +173,9 @@ void store_silence_session(struct store *store, struct session *session)
     barriers_forget(store, session);
     holds_forget(store, session);
     watchers_forget(session);
+if (store->cluster && session->kind <= SESSION_GUEST) {
+cluster_forget_session(store, session);
+}
     tickets_silence(store, session);
 }
 
@@ -155,7 +184,10 @@ void store_end_session(struct store *store, struct session *session)
     store_silence_session(store, session);
     tickets_forget(store, session);
     buffer_free(&session->output);
-    store->session_count--;
+    if (session->kind == SESSION_CLIENT) {
+store->session_count--;
+store->engine_count -= session->has_pool;
+}
 }
 
 static void forget_unused_spaces(struct store *store)
@@ -175,6 +207,7 @@ uint64_t store_advance(struct store *store)
     uint64_t now_ns = clock_now_ns();
     uint64_t holds_ns = holds_advance(store, now_ns);
     disk_collect(store, now_ns);
+cluster_receive(store, now_ns);
     disk_start_writes(store, now_ns);
     uint64_t tickets_ns = tickets_advance(store, now_ns);
     if (store->has_unused_spaces) {
@@ -183,5 +216,6 @@ uint64_t store_advance(struct store *store)
     barriers_advance(store);
     uint64_t disk_ns = disk_start_commits(store, now_ns);
     watchers_send(&store->watchers);
-    return MIN(disk_ns, MIN(holds_ns, tickets_ns));
+    uint64_t cluster_ns = cluster_send(store, now_ns);
+return MIN(MIN(disk_ns, cluster_ns), MIN(holds_ns, tickets_ns));
 }

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "kvstore/core/residency.h"
+#include "kvstore/peers/cluster.h"
 
 enum {
     PATIENCE_MS = 1000,
@@ -26,6 +27,9 @@ static void set_state(struct store *store, struct ticket *ticket, enum ticket_st
 {
     TAILQ_REMOVE(&store->tickets.in_state[ticket->state], ticket, state_link);
     ticket->state = state;
+if (ticket->pull) {
+pull_leave(store, ticket);
+}
     TAILQ_INSERT_TAIL(&store->tickets.in_state[state], ticket, state_link);
 }
 
@@ -84,7 +88,10 @@ void ticket_end(struct store *store, struct ticket *ticket)
         store->tickets.overdue_pages -= ticket->claimed_pages;
     }
     let_go(store, ticket);
-    TAILQ_REMOVE(&store->tickets.in_state[ticket->state], ticket, state_link);
+if (ticket->pull) {
+pull_leave(store, ticket);
+}
+TAILQ_REMOVE(&store->tickets.in_state[ticket->state], ticket, state_link);
     LIST_REMOVE(ticket, session_link);
     ticket->session->ticket_count--;
     store->tickets.count--;
@@ -100,7 +107,9 @@ static void count_failure(struct counters *counters, const struct ticket *ticket
     if (ticket->type == MESSAGE_RESERVE) {
         enum drop_reason reason = status == KVF_TIMEOUT ? DROP_TIMEOUT : DROP_NO_ROOM;
         counters->dropped_stores[status == KVF_PURGED ? DROP_PURGED : reason]++;
-    } else if (status == KVF_MISS) {
+    } else if (status == KVF_MISS && ticket->pull) {
+counters->misses[MISS_PEER]++;
+} else if (status == KVF_MISS) {
         counters->misses[ticket->state == TICKET_READING ? MISS_DISK_ERROR : MISS_EVICTED]++;
     } else {
         counters->misses[status == KVF_TIMEOUT ? MISS_TIMEOUT : MISS_NO_ROOM]++;
@@ -120,8 +129,11 @@ static void grant(struct store *store, struct ticket *ticket)
         fetch_count_hits(store, ticket);
     }
     set_state(store, ticket, TICKET_GRANTED);
-    session_reply(ticket->session, ticket->type, ticket->id, ticket->reply.data,
-                  ticket->reply.size);
+if (ticket->session->kind == SESSION_GUEST) {
+cluster_grant(store, ticket);
+} else {
+session_reply(ticket->session, ticket->type, ticket->id, ticket->reply.data, ticket->reply.size);
+}
 }
 
 static void look_at_reads(struct store *store, struct ticket *ticket)
@@ -151,8 +163,8 @@ static bool try_to_admit(struct store *store, struct ticket *ticket)
 {
     bool reserving = ticket->type == MESSAGE_RESERVE;
     kvf_status status = reserving ? reserve_check(store, ticket) : KVF_OK;
-    if (status == KVF_PENDING) {
-        ticket->obstacle = OBSTACLE_TICKET;
+    if (status == KVF_PENDING || (ticket->pull && pull_is_going(ticket->pull))) {
+ticket->obstacle = OBSTACLE_TICKET;
         return false;
     }
     if (status == KVF_OK) {
@@ -163,9 +175,12 @@ static bool try_to_admit(struct store *store, struct ticket *ticket)
     } else if (status == KVF_OK) {
         set_state(store, ticket, TICKET_READING);
         look_at_reads(store, ticket);
-    } else if (status != KVF_PENDING) {
-        refuse(store, ticket, status);
-    } else if (room_may_come(store, ticket)) {
+    } else if (status == KVF_MISS && store->cluster && ticket->session->kind == SESSION_CLIENT && pull_start(store, ticket)) {
+let_go(store, ticket);
+ticket->obstacle = OBSTACLE_TICKET;
+} else if (status != KVF_PENDING) {
+refuse(store, ticket, status);
+} else if (room_may_come(store, ticket)) {
         let_go(store, ticket);
         ticket->obstacle = OBSTACLE_ROOM;
         return true;
@@ -241,10 +256,12 @@ static void end_those_due(struct store *store, uint64_t now_ns)
             ticket->patience_ns = ticket->patience_ns > now_ns ? ticket->patience_ns : 0;
             if (ticket->deadline_ns > now_ns) {
                 tickets->next_deadline_ns = MIN(tickets->next_deadline_ns, next_time_of(ticket));
-            } else if (state == TICKET_GRANTED) {
-                make_overdue(store, ticket);
-            } else {
-                refuse(store, ticket, FAIL(KVF_TIMEOUT, "the deadline passed in the store"));
+            } else if (state == TICKET_GRANTED && ticket->session->kind == SESSION_GUEST) {
+ticket_end(store, ticket); // a peer only reads, and a late read fails its checksum
+} else if (state == TICKET_GRANTED) {
+make_overdue(store, ticket);
+} else {
+refuse(store, ticket, FAIL(KVF_TIMEOUT, "the deadline passed in the store"));
             }
         }
     }
@@ -290,7 +307,10 @@ static void drop_corrupt(struct store *store, const struct claim *claim)
     if (!(claim->shard->flags & SHARD_DEAD)) {
         LOG_WARNING("chunk %.16s, read from %s, failed its checksum and was dropped",
                     digest_to_hex(&claim->chunk->key).text, claim->from_disk ? "disk" : "RAM");
-        residency_kill(store, claim->chunk, SHARD_FILLING);
+        if (store->cluster) {
+cluster_suspect(store, &claim->chunk->key);
+}
+residency_kill(store, claim->chunk, SHARD_FILLING);
         store->tickets.reads_finished = true;
     }
 }

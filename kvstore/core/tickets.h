@@ -1,6 +1,6 @@
 // A ticket is a client's claim on pool memory: to write it (a reserve) or to read it (a fetch).
 //
-//   WAITING   for room, or for another ticket. It holds nothing, so tickets cannot deadlock.
+//   WAITING   for room, another ticket or the peers. It pins nothing, so tickets cannot deadlock.
 //   READING   a fetch whose shards are on their way from disk.
 //   GRANTED   the client has the offsets.
 //   OVERDUE   past its deadline, or its client is gone. Nothing of it will be published, but its
@@ -12,6 +12,7 @@
 
 #include "kvstore/wire.h"
 
+struct pull;
 struct session;
 struct store;
 
@@ -26,7 +27,7 @@ enum ticket_state {
 // What kept a WAITING ticket out when it was last tried.
 enum obstacle {
     OBSTACLE_ROOM,
-    OBSTACLE_TICKET, // which has its parent, or is filling one of its shards
+    OBSTACLE_TICKET, // which has its parent, or is filling one of its shards; or its pull
 };
 
 // A shard that a ticket fills or reads.
@@ -52,6 +53,8 @@ struct ticket {
     struct buffer chunks; // of struct chunk *, pinned: one for each run
     struct buffer claims;
     struct buffer reply;
+struct pull *pull; // of a waiting fetch that has turned to the peers
+uint8_t pulled_runs[MAX_RUNS / 8]; // a bit for each run that it lacked then
 };
 
 struct tickets {

@@ -14,7 +14,7 @@
 #include "base/status.h"
 #include "kvstore/core/catalog.h"
 
-_Static_assert(offsetof(struct run_record, shards) == 160 && sizeof(struct recorded_shard) == 12 &&
+_Static_assert(offsetof(struct run_record, shards) == 164 && sizeof(struct recorded_shard) == 12 &&
                    sizeof(struct namespace_shape) == 168 && sizeof(struct purge_rule) == 40,
                "records are part of the format");
 

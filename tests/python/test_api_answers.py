@@ -127,6 +127,7 @@ def test_usage_says_where_the_prompt_came_from(api):
         "device_tokens": 32,
         "ram_tokens": 0,
         "disk_tokens": 0,
+        "peer_tokens": 0,
     }
     assert usage(cache_salt="mine").prompt_tokens_details.cached_tokens == 0
     options = {"include_usage": True, "continuous_usage_stats": True}

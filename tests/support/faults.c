@@ -9,7 +9,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/buffer.h"
 #include "base/files.h"
+#include "transport/transport.h"
 
 // The linker's names for a wrapped function.
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -19,6 +21,9 @@ ssize_t __real_pwrite(int fd, const void *memory, size_t size, off_t offset);
 ssize_t __wrap_pwrite(int fd, const void *memory, size_t size, off_t offset);
 int __real_fdatasync(int fd);
 int __wrap_fdatasync(int fd);
+__typeof__(transport_read) __real_transport_read, __wrap_transport_read;
+__typeof__(transport_drop) __real_transport_drop, __wrap_transport_drop;
+__typeof__(transport_next_event) __real_transport_next_event, __wrap_transport_next_event;
 // NOLINTEND(bugprone-reserved-identifier)
 
 static struct faults none;
@@ -80,4 +85,53 @@ int __wrap_fdatasync(int fd)
 {
     errno = faults_of(fd)->sync_error;
     return errno != 0 ? -1 : __real_fdatasync(fd);
+}
+
+struct stalled_read {
+    link_id link; // 0 once it has been let go
+    uint64_t tag;
+    struct buffer pieces;
+};
+
+static struct buffer stalled_reads;
+
+// Those of one link, or with 0 all.
+static void let_reads_go(struct transport *transport, link_id link)
+{
+    struct stalled_read *reads = stalled_reads.data;
+    for (size_t i = 0; i < BUFFER_COUNT(stalled_reads, *reads); i++) {
+        if (reads[i].link != 0 && (link == 0 || reads[i].link == link)) {
+            size_t count = BUFFER_COUNT(reads[i].pieces, struct transport_piece);
+            ASSERT(__real_transport_read(transport, reads[i].link, reads[i].pieces.data, count, reads[i].tag) == KVF_OK);
+            buffer_free(&reads[i].pieces);
+            reads[i].link = 0;
+            faults->stalled_count--;
+        }
+    }
+}
+
+kvf_status __wrap_transport_read(struct transport *transport, link_id link, const struct transport_piece *pieces, size_t piece_count, uint64_t tag)
+{
+    if (!faults->stall_peer_reads) {
+        return __real_transport_read(transport, link, pieces, piece_count, tag);
+    }
+    struct stalled_read read = {.link = link, .tag = tag};
+    buffer_append(&read.pieces, pieces, piece_count * sizeof *pieces);
+    BUFFER_PUSH(&stalled_reads, read);
+    faults->stalled_count++;
+    return KVF_OK;
+}
+
+void __wrap_transport_drop(struct transport *transport, link_id link)
+{
+    __real_transport_drop(transport, link);
+    let_reads_go(transport, link);
+}
+
+bool __wrap_transport_next_event(struct transport *transport, struct transport_event *event)
+{
+    if (!faults->stall_peer_reads) {
+        let_reads_go(transport, 0);
+    }
+    return __real_transport_next_event(transport, event);
 }

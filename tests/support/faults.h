@@ -1,5 +1,5 @@
-// Disk faults for faulty_kvferry, which maps this structure from the file $KVFERRY_TEST_FAULTS.
-// They act on pread and pwrite, so the store needs --no-io-uring.
+// Faults for faulty_kvferry, which maps this structure from the file $KVFERRY_TEST_FAULTS.
+// Those of disks act on pread and pwrite, so the store needs --no-io-uring.
 #ifndef KVFERRY_TESTS_SUPPORT_FAULTS_H
 #define KVFERRY_TESTS_SUPPORT_FAULTS_H
 
@@ -14,7 +14,8 @@ struct faults {
     atomic_bool short_writes;  // a write takes one page, and the rest of it is a write of its own
     atomic_bool stall_writes;  // until this is cleared
     atomic_bool stall_reads;
-    atomic_int stalled_count; // calls that are waiting now
+    atomic_bool stall_peer_reads; // until this is cleared and the store wakes, or their link is dropped
+atomic_int stalled_count; // calls that are waiting now
 };
 
 #endif

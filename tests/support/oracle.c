@@ -369,7 +369,7 @@ void store_text(struct rank *rank, const struct text *text)
     assert_ok(run_store(rank, params));
 }
 
-static kvf_match look_up(kvf_client *client, const struct text *text)
+kvf_match look_up(kvf_client *client, const struct text *text)
 {
     kvf_match match = {.size = sizeof match};
     kvf_status status = kvf_lookup(client, text->prompt,

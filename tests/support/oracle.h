@@ -107,6 +107,8 @@ kvf_status run_load(struct rank *rank, kvf_transfer_params params);
 // Fills the pages and stores them, waiting for room.
 void store_text(struct rank *rank, const struct text *text);
 
+kvf_match look_up(kvf_client *client, const struct text *text);
+
 // How many tokens a lookup finds.
 uint32_t held_tokens(const struct text *text);
 

@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <stdlib.h>
 #include <strings.h>
 
 #include "base/digest.h"
@@ -17,6 +18,12 @@ struct purge_options {
     const char *tenant;
     const char *salt;
     bool all;
+bool local;
+};
+
+struct outcome {
+uint64_t chunk_count;
+char *missed_nodes;
 };
 
 #define FIELD(name) offsetof(struct purge_options, name)
@@ -32,7 +39,8 @@ static const struct flag flags[] = {
     {"purge/tenant", OPTION_TEXT, FIELD(tenant), "NAME", "all of a tenant's chunks"},
     {"purge/salt", OPTION_TEXT, FIELD(salt), "SALT",
      "the chunks with this salt, and --tenant if they had one"},
-    {0},
+    {"purge/local", OPTION_SWITCH, FIELD(local), NULL, "on this node only, not in the whole cluster"},
+{0},
 };
 
 static bool is_selected(const json_t *space, const struct purge_options *options)
@@ -45,16 +53,22 @@ static bool is_selected(const json_t *space, const struct purge_options *options
                        strlen(options->namespace_id)) == 0;
 }
 
-static kvf_status purge_namespace(kvf_client *client, const kvf_digest *id, uint64_t *total)
+static kvf_status purge_one(kvf_client *client, const struct purge_options *options, const kvf_digest *id, struct outcome *total)
 {
     uint64_t count = 0;
-    TRY(kvf_client_purge(client, &KVF_INIT(kvf_purge_params, .namespace_id = id), &count));
-    *total += count;
+    char *missed = NULL;
+    kvf_purge_params params = KVF_INIT(kvf_purge_params, .namespace_id = id, .all = options->all, .tenant = options->tenant, .salt = options->salt, .local = options->local, .missed_nodes = &missed);
+    TRY(kvf_client_purge(client, &params, &count));
+    total->chunk_count += count;
+    if (missed) {
+        free(total->missed_nodes);
+        total->missed_nodes = missed;
+    }
     return KVF_OK;
 }
 
 static kvf_status purge_selected(kvf_client *client, const json_t *spaces,
-                                 const struct purge_options *options, uint64_t *total)
+                                 const struct purge_options *options, struct outcome *total)
 {
     size_t selected_count = 0;
     size_t index = 0;
@@ -73,22 +87,20 @@ static kvf_status purge_selected(kvf_client *client, const json_t *spaces,
     json_array_foreach(spaces, index, space) {
         kvf_digest id;
         if (is_selected(space, options) && digest_from_hex(stat_text(space, "id"), &id)) {
-            TRY(purge_namespace(client, &id, total));
+            TRY(purge_one(client, options, &id, total));
         }
     }
     return KVF_OK;
 }
 
-static kvf_status purge(kvf_client *client, const struct purge_options *options, uint64_t *total)
+static kvf_status purge(kvf_client *client, const struct purge_options *options, struct outcome *total)
 {
     if (!options->namespace_id && !options->model) {
-        kvf_purge_params params = KVF_INIT(kvf_purge_params, .all = options->all,
-                                           .tenant = options->tenant, .salt = options->salt);
-        return kvf_client_purge(client, &params, total);
+        return purge_one(client, options, NULL, total);
     }
     kvf_digest id;
     if (options->namespace_id && digest_from_hex(options->namespace_id, &id)) {
-        return purge_namespace(client, &id, total);
+        return purge_one(client, options, &id, total);
     }
     json_t *stat = NULL;
     TRY(remote_stat(client, &stat));
@@ -111,19 +123,24 @@ static kvf_status run_purge(const char *const *arguments)
                     SHORTEST_ID_DIGITS);
     }
     kvf_client *client = NULL;
-    uint64_t count = 0;
-    TRY(remote_open(options.socket_path, &client));
-    kvf_status status = purge(client, &options, &count);
-    kvf_client_close(client);
-    TRY(status);
-    printf("purged %" PRIu64 " chunks\n", count);
-    return KVF_OK;
+    struct outcome total = {0};
+TRY(remote_open(options.socket_path, &client));
+    kvf_status status = purge(client, &options, &total);
+kvf_client_close(client);
+if (status == KVF_OK) {
+printf("purged %" PRIu64 " chunks\n", total.chunk_count);
+}
+if (status == KVF_OK && total.missed_nodes) {
+status = FAIL(KVF_UNAVAILABLE, "missed %s: each is purged when a node that has the purge next reaches it", total.missed_nodes);
+}
+free(total.missed_nodes);
+return status;
 }
 
 const struct command purge_command = {
     "purge",
     "--socket PATH (--all | --namespace ID | --model NAME | --tenant NAME | --salt SALT)",
-    "Remove chunks from a running store, for good",
+    "Remove chunks from a running store and its cluster, for good",
     flags,
     NULL,
     run_purge,

@@ -101,7 +101,9 @@ class kvf_purge_params(Growable):
         ("tenant", c_char_p),
         ("salt", c_char_p),
         ("all", c_bool),
+        ("local", c_bool),
         ("timeout_ms", c_uint32),
+        ("missed_nodes", POINTER(c_void_p)),
     )
 
 
@@ -154,6 +156,7 @@ class kvf_match(Growable):
         ("tokens", c_uint32),
         ("stored_tokens", c_uint32),
         ("ram_tokens", c_uint32),
+        ("peer_tokens", c_uint32),
     )
 
 

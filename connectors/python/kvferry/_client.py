@@ -16,9 +16,18 @@ from kvferry._errors import InvalidError, Status
 from kvferry._handle import Handle, Resource
 from kvferry._identity import Namespace, Prompt
 from kvferry._library import check, library
+from kvferry._log import logger
 
 _Value: TypeAlias = "str | int | os.PathLike[str]"
 StoreOption: TypeAlias = "_Value | Sequence[_Value] | None"
+
+
+def _take_text(pointer: ctypes.c_void_p) -> str:
+    """Text that the library has left for us to free."""
+    try:
+        return ctypes.string_at(pointer).decode(errors="replace")
+    finally:
+        ctypes.CDLL(None).free(pointer)
 
 
 @dataclass(frozen=True)
@@ -27,8 +36,9 @@ class Match:
 
     tokens: int  #: the longest prefix that every layer and head can serve
     stored_tokens: int  #: where the chunk that holds its last token ends; pass it to a load
-    ram_tokens: int  #: how many of `tokens` need no disk read
+    ram_tokens: int  #: how many of `tokens` are in this node's RAM
     status: Status
+    peer_tokens: int = 0  #: how many must come from another node; the rest are on disk
 
     def __bool__(self) -> bool:
         return self.tokens > 0
@@ -140,7 +150,7 @@ class Client(Resource):
             status = Status(library().kvf_lookup(client, chain, params, match))
             if status is Status.INVALID:
                 check(status.value)
-        return Match(match.tokens, match.stored_tokens, match.ram_tokens, status)
+        return Match(match.tokens, match.stored_tokens, match.ram_tokens, status, match.peer_tokens)
 
     def hold(
         self,
@@ -180,11 +190,8 @@ class Client(Resource):
         reply = ctypes.c_void_p()
         with self._handle as client:
             check(library().kvf_client_stat(client, unsigned("timeout_ms", timeout_ms), reply))
-        try:
-            state: dict[str, Any] = json.loads(ctypes.string_at(reply))
-            return state
-        finally:
-            ctypes.CDLL(None).free(reply)
+        state: dict[str, Any] = json.loads(_take_text(reply))
+        return state
 
     def take_changes(self) -> list[Change]:
         """What has happened to chunks since the last call, oldest first. It needs `watch=True`."""
@@ -207,16 +214,21 @@ class Client(Resource):
         tenant: str | None = None,
         salt: str | None = None,
         all: bool = False,
+        local: bool = False,
         timeout_ms: int | None = None,
     ) -> int:
-        """Removes chunks from every tier for good, and returns how many.
+        """Removes chunks from every tier and node for good, and returns how many.
 
-        Give `all`, or a namespace or its id, or one or both of `tenant` and `salt`.
+        Give `all`, or a namespace or its id, or one or both of `tenant` and `salt`. `local` leaves
+        the other nodes alone. Nodes that were missed are logged, and catch up when next reached.
         """
+        missed = ctypes.c_void_p()
         params = _abi.kvf_purge_params(
             tenant=text("tenant", tenant),
             salt=text("salt", salt),
             all=all,
+            local=local,
+            missed_nodes=ctypes.pointer(missed),
             timeout_ms=unsigned("timeout_ms", timeout_ms),
         )
         if namespace is not None:
@@ -225,4 +237,6 @@ class Client(Resource):
         count = ctypes.c_uint64()
         with self._handle as client:
             check(library().kvf_client_purge(client, params, count))
+        if missed:
+            logger.warning("the purge missed %s", _take_text(missed))
         return count.value

@@ -25,6 +25,20 @@ _STORE_FLAGS = (
     "discard_unknown_format",
     "no_io_uring",
     "log_level",
+    "listen",
+    "advertise",
+    "peers",
+    "etcd",
+    "etcd_prefix",
+    "etcd_ca",
+    "etcd_cert",
+    "etcd_key",
+    "key_file",
+    "transport",
+    "net_devices",
+    "no_tcp",
+    "peer_timeout_ms",
+    "peer_stall_ms",
 )
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number above 0"}
 

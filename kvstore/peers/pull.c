@@ -1,0 +1,258 @@
+// Brings the runs that we lack from whichever peers have them, in one part for each peer.
+//
+// A pull serves a client's fetch, or a peer's offer of chunks that it is about to evict.
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "kvstore/core/residency.h"
+#include "kvstore/peers/state.h"
+
+enum {
+    MAX_ROUNDS = MAX_HOLDERS
+};
+
+struct pull {
+    struct search search; // of each run; first, so that a search leads back to its pull
+    LIST_ENTRY(pull) link;
+    struct buffer runs;
+    struct session holder; // of its chunks
+    int32_t numa_node;
+    uint64_t deadline_ns;
+    uint64_t generation;
+    uint32_t round_count;
+    uint32_t part_count;
+    bool is_over;
+
+    // Who waits for it, if anybody still does.
+    struct ticket *ticket;
+    struct session *offerer;
+    uint64_t offer_id;
+};
+
+static bool has_run(const struct store *store, const struct shard_run *run)
+{
+    const struct chunk *chunk = index_find(&store->index, &run->key);
+    bool has = chunk != NULL;
+    for (uint32_t i = 0; has && i < run->head_count; i++) {
+        has = index_has_head(&store->index, chunk, run, run->first_head + i, SHARD_READABLE);
+    }
+    return has;
+}
+
+static void free_if_unwanted(struct store *store, struct pull *pull)
+{
+    if (pull->ticket || pull->offerer) {
+        return;
+    }
+    holds_forget(store, &pull->holder);
+    search_end(store->cluster, &pull->search);
+    if (pull->part_count == 0) {
+        LIST_REMOVE(pull, link);
+        buffer_free(&pull->runs);
+        free(pull);
+    }
+}
+
+// A fetch finds out by itself what came, when it is next tried.
+static void finish(struct store *store, struct pull *pull, bool is_whole)
+{
+    pull->is_over = true;
+    store->cluster->has_work = true;
+    if (pull->offerer && is_whole) {
+        session_reply(pull->offerer, MESSAGE_OFFER, pull->offer_id, NULL, 0);
+    } else if (pull->offerer) {
+        session_refuse(pull->offerer, MESSAGE_OFFER, pull->offer_id,
+                       FAIL(KVF_MISS, "the chunks could not be fetched"));
+    }
+    pull->offerer = NULL;
+    free_if_unwanted(store, pull);
+}
+
+// The peer of the run before, if it has this one too, keeps the parts few and large.
+static struct peer *choose_peer(const struct cluster *cluster, const struct sought *sought,
+                                uint16_t group, const struct peer *last)
+{
+    struct peer *chosen = NULL;
+    for (size_t i = 0; i < MAX_HOLDERS; i++) {
+        struct peer *peer =
+            sought->covered[i] >> group & 1 ? peer_to_ask(cluster, sought->holders[i]) : NULL;
+        chosen = peer && (!chosen || peer == last) ? peer : chosen;
+    }
+    return chosen;
+}
+
+static void start_part(struct store *store, struct pull *pull, struct peer *peer,
+                       struct buffer *runs)
+{
+    struct part_params params = {
+        .peer = peer,
+        .runs = runs->data,
+        .common = {(uint32_t)BUFFER_COUNT(*runs, struct shard_run), ms_until(pull->deadline_ns),
+                   pull->numa_node, true},
+        .generation = pull->generation,
+        .brings_copies = pull->ticket != NULL,
+        .pull = pull,
+    };
+    pull->part_count += runs->size > 0 && part_start(store, &params);
+    buffer_clear(runs);
+}
+
+static void start_round(struct store *store, struct pull *pull)
+{
+    const struct shard_run *runs = pull->runs.data;
+    const struct sought *sought = pull->search.keys.data;
+    struct buffer share = {0};
+    struct peer *peer = NULL;
+    bool is_whole = true;
+    bool may_try = pull->round_count++ < MAX_ROUNDS && clock_now_ns() < pull->deadline_ns;
+    for (size_t i = 0; i < BUFFER_COUNT(pull->runs, struct shard_run); i++) {
+        if (has_run(store, &runs[i])) {
+            continue;
+        }
+        is_whole = false;
+        struct peer *next =
+            may_try ? choose_peer(store->cluster, &sought[i], runs[i].group, peer) : NULL;
+        if (!next) {
+            buffer_clear(&share);
+            pull->round_count = MAX_ROUNDS;
+            break;
+        }
+        if (next != peer) {
+            start_part(store, pull, peer, &share);
+            peer = next;
+        }
+        BUFFER_PUSH(&share, runs[i]);
+    }
+    start_part(store, pull, peer, &share);
+    buffer_free(&share);
+    if (pull->part_count == 0) {
+        finish(store, pull, is_whole);
+    }
+}
+
+void pull_part_ended(struct store *store, struct pull *pull, uint64_t node_id, bool succeeded)
+{
+    struct sought *sought = pull->search.keys.data;
+    for (size_t i = 0; !succeeded && i < BUFFER_COUNT(pull->search.keys, struct sought); i++) {
+        for (size_t holder = 0; holder < MAX_HOLDERS; holder++) {
+            if (sought[i].holders[holder] == node_id) {
+                sought[i].covered[holder] = 0;
+            }
+        }
+    }
+    if (--pull->part_count > 0) {
+        return;
+    }
+    if (pull->ticket || pull->offerer) {
+        start_round(store, pull);
+    } else {
+        free_if_unwanted(store, pull);
+    }
+}
+
+static void on_found(struct store *store, struct search *search)
+{
+    start_round(store, (struct pull *)search);
+}
+
+// It holds all the request's chunks, or one part would evict what another had brought.
+static struct pull *pull_create(struct store *store, const struct fetch_request *request,
+                                uint64_t deadline_ns, uint64_t holder_id)
+{
+    struct pull *pull = calloc(1, sizeof *pull);
+    if (!pull) {
+        return NULL;
+    }
+    *pull = (struct pull){
+        .search = {.deadline_ns = clock_now_ns() + patience_ns(store->cluster),
+                   .on_done = on_found},
+        .holder.kind = SESSION_OWN,
+        .numa_node = request->numa_node,
+        .deadline_ns = deadline_ns,
+        .generation = store->purges.generation,
+    };
+    LIST_INSERT_HEAD(&store->cluster->pulls, pull, link);
+    const struct shard_run *runs = (const struct shard_run *)(request + 1);
+    struct buffer keys = {0};
+    bool is_sound = true;
+    for (uint32_t i = 0; i < request->run_count; i++) {
+        is_sound &= runs[i].group < MAX_GROUPS;
+        BUFFER_PUSH(&keys, runs[i].key);
+        if (!has_run(store, &runs[i])) {
+            struct sought sought = {
+                short_key(&runs[i].key), runs[i].anchor, {holder_id ? UINT16_MAX : 0}, {holder_id}};
+            BUFFER_PUSH(&pull->runs, runs[i]);
+            BUFFER_PUSH(&pull->search.keys, sought);
+        }
+    }
+    struct hold_request hold = {.id = 1, .key_count = request->run_count};
+    if (!is_sound || keys.failed || pull->runs.failed || pull->search.keys.failed ||
+        hold_start(store, &pull->holder, &hold, keys.data) != KVF_OK) {
+        free_if_unwanted(store, pull);
+        pull = NULL;
+    }
+    buffer_free(&keys);
+    return pull;
+}
+
+bool pull_start(struct store *store, struct ticket *ticket)
+{
+    const struct fetch_request *request = ticket->body.data;
+    struct pull *pull = ticket->pull ? NULL : pull_create(store, request, ticket->deadline_ns, 0);
+    if (!pull) {
+        return false;
+    }
+    const struct shard_run *runs = (const struct shard_run *)(request + 1);
+    for (uint32_t i = 0; i < request->run_count; i++) {
+        ticket->pulled_runs[i / 8] |= (uint8_t)(!has_run(store, &runs[i]) << i % 8);
+    }
+    pull->ticket = ticket;
+    ticket->pull = pull;
+    search_start(store, &pull->search);
+    return true;
+}
+
+bool pull_is_going(const struct pull *pull)
+{
+    return !pull->is_over;
+}
+
+void pull_leave(struct store *store, struct ticket *ticket)
+{
+    ticket->pull->ticket = NULL;
+    free_if_unwanted(store, ticket->pull);
+    ticket->pull = NULL;
+}
+
+bool pull_take_offer(struct store *store, struct guest *guest, struct message *message)
+{
+    const struct fetch_request *request = MESSAGE_TAKE(message, struct fetch_request, 1);
+    if (!request || request->run_count > MAX_RUNS ||
+        !MESSAGE_TAKE(message, struct shard_run, request->run_count)) {
+        return false;
+    }
+    uint64_t deadline_ns = deadline_after_ms(request->timeout_ms);
+    struct pull *pull =
+        store->engine_count == 0 ? pull_create(store, request, deadline_ns, guest->node_id) : NULL;
+    if (!pull) {
+        session_refuse(&guest->session, MESSAGE_OFFER, message->frame.id,
+                       FAIL(KVF_BUSY, "this node has no room to spare"));
+        return true;
+    }
+    pull->offerer = &guest->session;
+    pull->offer_id = message->frame.id;
+    start_round(store, pull);
+    return true;
+}
+
+void pulls_forget(struct store *store, const struct session *session)
+{
+    for (struct pull *pull = LIST_FIRST(&store->cluster->pulls), *next; pull; pull = next) {
+        next = LIST_NEXT(pull, link);
+        if (pull->offerer == session) {
+            pull->offerer = NULL;
+            free_if_unwanted(store, pull);
+        }
+    }
+}

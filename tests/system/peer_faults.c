@@ -1,0 +1,236 @@
+// Peers that die, freeze, stall, lie or are damaged. Each costs a miss, and none a restart.
+#include <poll.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/thread.h"
+#include "kvstore/peers/messages.h"
+#include "tests/support/nodes.h"
+#include "tests/support/raw_client.h"
+#include "transport/transport.h"
+
+#define NO_FLAGS ((const char *const[]){NULL})
+#define IMPATIENT FLAGS("--peer-timeout-ms", "100", "--peer-stall-ms", "1000")
+
+static struct text *text;
+static struct rank *writer;
+static struct rank *reader;
+
+// Node 0 has the text, and node 1 knows it.
+static void start_pair(const char *const *flags)
+{
+    start_nodes(2, flags);
+    struct model *model = make_small_model();
+    text = make_text(model, (struct text){.length = 12 * SMALL_CHUNK_TOKENS});
+    writer = rank_on(0, model, (struct layout){.max_tokens = text->length});
+    store_text(writer, text);
+    reader = rank_on(1, model, (struct layout){.max_tokens = text->length});
+    await_match(1, text, text->length);
+}
+
+static kvf_op *start_stalled_load(void)
+{
+    kvf_op *load = NULL;
+    kvf_transfer_params params = transfer_of(reader, text);
+    world.faults->stall_peer_reads = true;
+    assert_ok(kvf_load(reader->pages, &params, &load));
+    EVENTUALLY(world.faults->stalled_count > 0)
+        ;
+    return load;
+}
+
+static void expect_end(kvf_op *load, kvf_status status)
+{
+    enter_node(1);
+    stat_of("pins", NULL); // wakes the store
+    assert_status(kvf_op_wait(load), status);
+    kvf_op_free(load);
+}
+
+static void expect_recovery(void)
+{
+    enter_node(1);
+    EVENTUALLY(load_text(reader, text) == KVF_OK)
+        ;
+}
+
+static void a_peer_is_killed_in_a_transfer_and_comes_back(void **state)
+{
+    start_pair(NO_FLAGS);
+    kvf_op *load = start_stalled_load();
+    enter_node(0);
+    signal_store(SIGKILL);
+    world.faults->stall_peer_reads = false;
+    expect_end(load, KVF_MISS);
+    await_match(1, text, 0);
+    assert_int_equal(stat_of("used_bytes", "ram"), 0);
+    start_node(0, NO_FLAGS);
+    store_text(writer, text);
+    expect_recovery();
+}
+
+static void a_frozen_peer_costs_one_wait_and_is_dropped(void **state)
+{
+    start_pair(IMPATIENT);
+    enter_node(0);
+    freeze_store();
+    enter_node(1);
+    assert_status(load_text(reader, text), KVF_MISS);
+    await_peers(1, 0);
+    uint64_t requests = stat_of("peer_requests", NULL);
+    assert_status(load_text(reader, text), KVF_MISS);
+    assert_int_equal(stat_of("peer_requests", NULL), requests);
+    assert_nothing_is_pinned();
+    assert_int_equal(kill(nodes[0].store, SIGCONT), 0);
+    expect_recovery();
+}
+
+static void a_peer_that_answers_while_its_data_stalls_is_dropped_and_tried_again(void **state)
+{
+    start_pair(IMPATIENT);
+    kvf_op *load = start_stalled_load();
+    EVENTUALLY(held_tokens(text) == 0 && kvf_op_poll(load) != KVF_PENDING)
+        ;
+    expect_end(load, KVF_MISS);
+    assert_int_equal(count_in_log("its data has stalled"), 1);
+    world.faults->stall_peer_reads = false;
+    expect_recovery();
+}
+
+static uint64_t count_settled_hints(size_t node_count)
+{
+    uint64_t count = 0;
+    for (size_t i = 0; i < node_count; i++) {
+        await_peers(i, node_count - 1);
+        count += stat_of("cluster", "directory_hints");
+    }
+    return count;
+}
+
+static void a_fetch_turns_to_the_next_holder(void **state)
+{
+    start_pair(NO_FLAGS);
+    start_node(2, NO_FLAGS);
+    store_text(rank_on(2, reader->model, reader->layout), text);
+    EVENTUALLY(count_settled_hints(3) == 2 * 12)
+        ;
+    kvf_op *load = start_stalled_load();
+    enter_node(0);
+    enter_node(stat_of("transfers", NULL) > 0 ? 0 : 2);
+    signal_store(SIGKILL);
+    world.faults->stall_peer_reads = false;
+    expect_end(load, KVF_OK);
+}
+
+static void a_purge_voids_a_fetch_in_flight(void **state)
+{
+    start_pair(NO_FLAGS);
+    kvf_op *load = start_stalled_load();
+    assert_ok(kvf_client_purge(world.client, &KVF_INIT(kvf_purge_params, .all = true), NULL));
+    world.faults->stall_peer_reads = false;
+    expect_end(load, KVF_MISS);
+    await_match(1, text, 0);
+}
+
+static void damage_at_the_holder_fails_one_load_and_is_dropped_there_too(void **state)
+{
+    start_pair(NO_FLAGS);
+    enter_node(0);
+    struct raw_client *raw = raw_greet();
+    uint64_t offset = 0;
+    assert_ok(raw_fetch(raw, 1, text, &offset));
+    raw->pool[offset + 1000] ^= 1;
+    raw_send(raw, MESSAGE_RELEASE, 1, NULL, 0);
+    assert_status(load_text(reader, text), KVF_CORRUPT);
+    await_match(1, text, 0);
+    await_match(0, text, 0);
+    assert_int_equal(stat_of("checksum_failures", NULL), 1);
+}
+
+// ---- A peer that proves its key and then talks nonsense ----
+
+#define LAST_ID UINT64_MAX
+
+static bool has_last_reply(const struct transport_event *event)
+{
+    struct buffer input = {.data = (void *)event->message, .size = event->message_bytes};
+    struct message reply = {0};
+    for (size_t at = 0; reply.frame.id != LAST_ID && wire_next(&input, &at, &reply) == KVF_OK;) {
+    }
+    return reply.frame.id == LAST_ID;
+}
+
+// False if the link goes down first.
+static bool await_event(struct transport *transport, int fd, link_id link,
+                        enum transport_event_kind kind)
+{
+    struct transport_event event;
+    for (;;) {
+        while (transport_next_event(transport, &event)) {
+            bool is_awaited =
+                event.kind == kind && (kind != TRANSPORT_MESSAGE || has_last_reply(&event));
+            if (event.link == link && (is_awaited || event.kind == TRANSPORT_LINK_DOWN)) {
+                return is_awaited;
+            }
+        }
+        assert_int_equal(poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS), 1);
+        wakeup_clear(fd);
+    }
+}
+
+static void malformed_messages_end_only_their_link(void **state)
+{
+    static const uint16_t types[] = {MESSAGE_HELLO,   MESSAGE_RESERVE, MESSAGE_FETCH,
+                                     MESSAGE_RELEASE, MESSAGE_HINTS,   MESSAGE_LOCATE,
+                                     MESSAGE_OFFER,   MESSAGE_SUSPECT, MESSAGE_STATUS};
+    start_pair(IMPATIENT);
+    static char memory[PAGE_BYTES];
+    struct transport *transport = NULL;
+    struct transport_params params = {.listen_address = "127.0.0.1:0",
+                                      .devices = "lo",
+                                      .lowest_version = PEER_PROTOCOL_VERSION,
+                                      .highest_version = PEER_PROTOCOL_VERSION,
+                                      .memory = memory,
+                                      .memory_bytes = sizeof memory,
+                                      .wakeup_fd = eventfd(0, EFD_NONBLOCK)};
+    assert_ok(transport_open(&params, &transport));
+    uint64_t ended_count = 0;
+    for (uint64_t round = 0; round < 3 * COUNT_OF(types); round++) {
+        link_id link = transport_connect(transport, nodes[0].address);
+        assert_true(await_event(transport, params.wakeup_fd, link, TRANSPORT_LINK_UP));
+        uint64_t words[8];
+        for (size_t i = 0; i < COUNT_OF(words); i++) {
+            words[i] = mix_bits(round * 8 + i) >> (round % 2 ? 0 : 62);
+        }
+        struct buffer frames = {0};
+        wire_put(&frames, types[round / 3], 1, words, round % 3 * 32);
+        wire_put(&frames, MESSAGE_LOCATE, LAST_ID, &(struct locate_request){0}, 8);
+        transport_send(transport, link, frames.data, frames.size - (round == 11));
+        buffer_free(&frames);
+        ended_count += !await_event(transport, params.wakeup_fd, link, TRANSPORT_MESSAGE);
+        transport_drop(transport, link);
+    }
+    transport_close(transport);
+    close(params.wakeup_fd);
+    enter_node(0);
+    assert_true(ended_count > 2 * COUNT_OF(types));
+    assert_int_equal(stat_of("protocol_errors", NULL), ended_count);
+    await_peers(0, 1);
+    expect_recovery();
+}
+
+int main(int count, char **arguments)
+{
+    begin_tests(count, arguments);
+    const struct CMUnitTest tests[] = {
+        NODES_TEST(a_peer_is_killed_in_a_transfer_and_comes_back),
+        NODES_TEST(a_frozen_peer_costs_one_wait_and_is_dropped),
+        NODES_TEST(a_peer_that_answers_while_its_data_stalls_is_dropped_and_tried_again),
+        NODES_TEST(a_fetch_turns_to_the_next_holder),
+        NODES_TEST(a_purge_voids_a_fetch_in_flight),
+        NODES_TEST(damage_at_the_holder_fails_one_load_and_is_dropped_there_too),
+        NODES_TEST(malformed_messages_end_only_their_link),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
