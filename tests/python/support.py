@@ -27,15 +27,18 @@ def eventually(condition):
 class Store:
     """A `kvferry store` process, by default with a disk tier."""
 
-    def __init__(self, folder, ram="64MiB", disk_size="32MiB"):
+    def __init__(self, folder, ram="64MiB", disk_size="32MiB", flags=(), prefix=()):
         self.socket = folder / "store.sock"
         self.disk = folder / "disk"
         self.process = None
-        self._flags = ["--socket", self.socket, "--ram", ram]
+        self._prefix = prefix
+        self._flags = ["--socket", self.socket, "--ram", ram, *flags]
         self._flags += ["--disk", self.disk, "--disk-size", disk_size] if disk_size else []
 
     def start(self):
-        self.process = subprocess.Popen([kvferry.command_path(), "store", *self._flags])
+        self.process = subprocess.Popen(
+            [*self._prefix, kvferry.command_path(), "store", *self._flags]
+        )
         eventually(self._answers)
 
     def _answers(self):
