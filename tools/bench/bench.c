@@ -25,6 +25,7 @@ static const struct flag flags[] = {
      "that copy host pages (default: at most 8)"},
     {"chunks", OPTION_COUNT, FIELD(chunk_count), "N", "in the index suite (default: 1000000)"},
     {"shards", OPTION_COUNT, FIELD(shard_count), "N", "in each of those chunks (default: 2)"},
+    {"trace", OPTION_TEXT, FIELD(trace_path), "FILE", "for the peers suite, in Mooncake's format"},
     {"json", OPTION_SWITCH, FIELD(json), NULL, "print the figures as JSON"},
     {0},
 };
@@ -34,8 +35,9 @@ static const struct suite {
     kvf_status (*run)(struct bench *bench);
     bool needs_gpu;
 } suites[] = {
-    {"gpu", bench_gpu, true},    {"gemm", bench_gemm, true},      {"host", bench_host, false},
-    {"disk", bench_disk, false}, {"lookup", bench_lookup, false}, {"index", bench_index, false},
+    {"gpu", bench_gpu, true},      {"gemm", bench_gemm, true},      {"host", bench_host, false},
+    {"disk", bench_disk, false},   {"lookup", bench_lookup, false}, {"index", bench_index, false},
+    {"peers", bench_peers, false},
 };
 
 void samples_add(struct samples *samples, double value)
@@ -201,7 +203,8 @@ const struct command bench_command = {
     "[SUITE...] [FLAGS]",
     "Measure this machine, each figure beside its baseline",
     flags,
-    "Suites, all by default: gpu, gemm (GEMMs beside transfers), host, disk, lookup, index.\n"
+    "Suites, all by default: gpu, gemm (GEMMs beside transfers), host, disk, lookup, index, "
+    "peers.\n"
     "Each starts a store of its own. `index` needs about 12 GiB in --dir.\n"
     "`kvferry bench serve --url URL` loads an OpenAI-compatible server, and has its own flags.\n",
     run_bench,

@@ -18,6 +18,7 @@ struct bench {
     uint64_t thread_count;
     uint64_t chunk_count;
     uint64_t shard_count;
+const char *trace_path;
     bool json;
 
     struct path directory;       // scratch, removed at the end
@@ -63,5 +64,6 @@ kvf_status bench_host(struct bench *bench);
 kvf_status bench_disk(struct bench *bench);
 kvf_status bench_lookup(struct bench *bench);
 kvf_status bench_index(struct bench *bench);
+kvf_status bench_peers(struct bench *bench);
 
 #endif

@@ -1,0 +1,328 @@
+// Stores that share over loopback: a load from a peer, a remote lookup, and a trace's hit rate.
+//
+// Each node is an embedded store in this process, with a transport of its own.
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/buffer.h"
+#include "base/clock.h"
+#include "base/status.h"
+#include "tools/bench/bench.h"
+#include "tools/commands/remote.h"
+
+enum {
+    MAX_NODES = 16,
+    BLOCK_TOKENS = 16,
+    PAGE_BYTES = 4096,
+    PATIENCE_MS = 60 * 1000,
+    LOOKUP_CHUNKS = 128,
+    LOOKUP_PROMPTS = 100,
+    TRACE_NODES = 4,
+    TRACE_NODE_BLOCKS = 4000,
+    TRACE_BLOCK_TOKENS = 512,
+    MAX_TRACE_BLOCKS = 4096, // in a request
+    TINY_ENTRY_BYTES = 4,
+};
+
+struct node {
+    kvf_client *client;
+    kvf_pages *pages;
+    uint8_t *memory;
+};
+
+struct fleet {
+    const char *transport;
+    uint32_t node_count;
+    uint64_t ram_bytes;
+    uint32_t layer_count;
+    uint32_t head_count;
+    uint32_t entry_bytes;
+    uint32_t chunk_tokens;
+    uint32_t token_count; // that a node's pages hold
+
+    kvf_namespace *space;
+    int32_t *blocks;
+    struct node nodes[MAX_NODES];
+};
+
+static uint64_t layer_bytes(const struct fleet *fleet)
+{
+    return (uint64_t)fleet->token_count * fleet->head_count * fleet->entry_bytes;
+}
+
+static uint64_t node_number(const struct node *node, const char *name, const char *part)
+{
+    json_t *stat = NULL;
+    uint64_t number = remote_stat(node->client, &stat) == KVF_OK ? stat_number(stat, name, part) : 0;
+    json_decref(stat);
+    return number;
+}
+
+static kvf_status register_pages(struct fleet *fleet, struct node *node)
+{
+    node->memory = malloc(fleet->layer_count * layer_bytes(fleet));
+    kvf_layer_pages *layers = calloc(fleet->layer_count, sizeof *layers);
+    uint64_t head_bytes = (uint64_t)BLOCK_TOKENS * fleet->entry_bytes;
+    for (uint32_t i = 0; node->memory && layers && i < fleet->layer_count; i++) {
+        uint8_t *base = memset(node->memory + i * layer_bytes(fleet), (int)(node - fleet->nodes + i), layer_bytes(fleet));
+        layers[i] = KVF_INIT(kvf_layer_pages, .layer = i, .head_count = fleet->head_count,
+                             .block_count = fleet->token_count / BLOCK_TOKENS,
+                             .block_tokens = BLOCK_TOKENS, .part_count = 1);
+        layers[i].parts[0] = (kvf_part){base, layer_bytes(fleet), fleet->head_count * head_bytes,
+                                        fleet->entry_bytes, head_bytes, fleet->entry_bytes};
+    }
+    kvf_pages_params params = KVF_INIT(kvf_pages_params, .layers = layers, .layer_count = fleet->layer_count);
+    kvf_status status = node->memory && layers
+                            ? kvf_pages_register(node->client, fleet->space, &params, &node->pages)
+                            : FAIL_NO_MEMORY();
+    free(layers);
+    return status == KVF_OK ? kvf_client_wait_ready(node->client, PATIENCE_MS) : status;
+}
+
+// A node is given the addresses of those before it, and they learn of it when it connects.
+static kvf_status start_node(const struct bench *bench, struct fleet *fleet, struct node *node,
+                             struct buffer *addresses)
+{
+    struct path socket = path_format("%s/node%td", bench->directory.text, node - fleet->nodes);
+    struct path ram = path_format("%ju", (uintmax_t)fleet->ram_bytes);
+    const char *flags[] = {"--ram", ram.text, "--listen", "127.0.0.1:0", "--peers", addresses->data,
+                           "--net-devices", "lo", "--log-level", "error",
+                           fleet->transport ? "--transport" : NULL, fleet->transport, NULL};
+    TRY(kvf_client_open(&KVF_INIT(kvf_client_params, .socket_path = socket.text, .store_flags = flags,
+                                  .flags = KVF_CLIENT_EMBED, .host_threads = (uint32_t)bench->thread_count),
+                        &node->client));
+    json_t *stat = NULL;
+    TRY(remote_stat(node->client, &stat));
+    buffer_printf(addresses, "%s,", stat_text(json_object_get(stat, "cluster"), "address"));
+    json_decref(stat);
+    return addresses->failed ? FAIL_NO_MEMORY() : register_pages(fleet, node);
+}
+
+static kvf_status create_namespace(struct fleet *fleet)
+{
+    struct buffer layers = {0};
+    kvf_layer_spec layer = KVF_INIT(kvf_layer_spec, .head_count = fleet->head_count, .entry_bytes = fleet->entry_bytes);
+    for (uint32_t i = 0; i < fleet->layer_count; i++) {
+        BUFFER_PUSH(&layers, layer);
+    }
+    kvf_namespace_params params =
+        KVF_INIT(kvf_namespace_params, .fingerprint = {{1}}, .dtype = "bfloat16", .layers = layers.data,
+                 .layer_count = fleet->layer_count, .chunk_tokens = fleet->chunk_tokens);
+    kvf_status status = layers.failed ? FAIL_NO_MEMORY() : kvf_namespace_create(&params, &fleet->space);
+    buffer_free(&layers);
+    return status;
+}
+
+static kvf_status start_fleet(const struct bench *bench, struct fleet *fleet)
+{
+    TRY(create_namespace(fleet));
+    fleet->blocks = calloc(fleet->token_count / BLOCK_TOKENS, sizeof *fleet->blocks);
+    TRY(fleet->blocks ? KVF_OK : FAIL_NO_MEMORY());
+    for (uint32_t i = 0; i < fleet->token_count / BLOCK_TOKENS; i++) {
+        fleet->blocks[i] = (int32_t)i;
+    }
+    struct buffer addresses = {0};
+    buffer_printf(&addresses, ",");
+    kvf_status status = addresses.failed ? FAIL_NO_MEMORY() : KVF_OK;
+    for (uint32_t i = 0; i < fleet->node_count && status == KVF_OK; i++) {
+        status = start_node(bench, fleet, &fleet->nodes[i], &addresses);
+    }
+    buffer_free(&addresses);
+    uint64_t deadline_ns = deadline_after_ms(PATIENCE_MS);
+    for (uint32_t i = 0; i < fleet->node_count && status == KVF_OK;) {
+        i += node_number(&fleet->nodes[i], "cluster", "peers_up") == fleet->node_count - 1;
+        status = clock_now_ns() < deadline_ns ? KVF_OK : FAIL(KVF_TIMEOUT, "the nodes did not link");
+        usleep(1000);
+    }
+    return status;
+}
+
+// `result` is the measure's own.
+static kvf_status with_fleet(struct bench *bench, struct fleet fleet,
+                             kvf_status (*measure)(struct bench *, struct fleet *, double *), double *result)
+{
+    kvf_status status = start_fleet(bench, &fleet);
+    status = status == KVF_OK ? measure(bench, &fleet, result) : status;
+    for (struct node *node = fleet.nodes; node < fleet.nodes + fleet.node_count; node++) {
+        kvf_pages_free(node->pages);
+        kvf_client_close(node->client);
+        free(node->memory);
+    }
+    kvf_namespace_free(fleet.space);
+    free(fleet.blocks);
+    return status;
+}
+
+static kvf_status move(const struct fleet *fleet, const struct node *node, bool loads, kvf_prompt *prompt,
+                       uint32_t first_token, uint32_t end_token)
+{
+    kvf_block_table table = {fleet->blocks, fleet->token_count / BLOCK_TOKENS};
+    kvf_transfer_params params = KVF_INIT(kvf_transfer_params, .prompt = prompt, .tables = &table, .table_count = 1,
+                                          .first_token = first_token, .end_token = end_token);
+    kvf_op *op = NULL;
+    TRY((loads ? kvf_load : kvf_store)(node->pages, &params, &op));
+    kvf_status status = kvf_op_wait(op);
+    kvf_op_free(op);
+    return status;
+}
+
+static uint32_t look_up(const struct node *node, kvf_prompt *prompt)
+{
+    kvf_match match = {.size = sizeof match};
+    kvf_lookup(node->client, prompt, NULL, &match);
+    return match.tokens;
+}
+
+// Stores a new prompt on one node, and returns once the first node finds it. Free it in any case.
+static kvf_status plant(const struct fleet *fleet, uint32_t number, kvf_prompt **prompt)
+{
+    TRY(kvf_prompt_create(fleet->space, NULL, prompt));
+    for (uint32_t i = 0; i < fleet->token_count; i++) {
+        TRY(kvf_prompt_append(*prompt, &number, 1));
+    }
+    const struct node *holder = &fleet->nodes[1 + number % (fleet->node_count - 1)];
+    TRY(move(fleet, holder, false, *prompt, 0, fleet->token_count));
+    uint64_t deadline_ns = deadline_after_ms(PATIENCE_MS);
+    while (look_up(fleet->nodes, *prompt) != fleet->token_count) {
+        TRY(clock_now_ns() < deadline_ns ? KVF_OK : FAIL(KVF_MISS, "a peer's prompt was not found"));
+    }
+    return KVF_OK;
+}
+
+static kvf_status measure_loads(struct bench *bench, struct fleet *fleet, double *rate)
+{
+    uint64_t kv_bytes = fleet->layer_count * layer_bytes(fleet);
+    struct samples rates = {0};
+    for (uint32_t run = 0; run < bench->run_count; run++) {
+        kvf_prompt *prompt = NULL;
+        kvf_status status = plant(fleet, run, &prompt);
+        uint64_t start_ns = clock_now_ns();
+        status = status == KVF_OK ? move(fleet, fleet->nodes, true, prompt, 0, fleet->token_count) : status;
+        samples_add(&rates, gigabytes_per_second(kv_bytes, seconds_since(start_ns)));
+        kvf_prompt_free(prompt);
+        TRY(status);
+    }
+    *rate = samples_median(&rates);
+    return memcmp(fleet->nodes[0].memory, fleet->nodes[1].memory, kv_bytes) == 0
+               ? KVF_OK
+               : FAIL(KVF_CORRUPT, "the bytes that came from the peer differ");
+}
+
+// The median milliseconds, and the most requests.
+static kvf_status measure_lookups(struct bench *bench, struct fleet *fleet, double *results)
+{
+    (void)bench;
+    struct samples times = {0};
+    for (uint32_t number = 0; number < LOOKUP_PROMPTS; number++) {
+        kvf_prompt *prompt = NULL;
+        kvf_status status = plant(fleet, number, &prompt);
+        uint64_t requests = node_number(fleet->nodes, "peer_requests", NULL);
+        uint64_t start_ns = clock_now_ns();
+        bool is_found = status == KVF_OK && look_up(fleet->nodes, prompt) == fleet->token_count;
+        samples_add(&times, seconds_since(start_ns) * 1000);
+        kvf_prompt_free(prompt);
+        TRY(status == KVF_OK && !is_found ? FAIL(KVF_MISS, "a peer's prompt was lost") : status);
+        requests = node_number(fleet->nodes, "peer_requests", NULL) - requests;
+        results[1] = MAX(results[1], (double)requests);
+    }
+    results[0] = samples_median(&times);
+    return KVF_OK;
+}
+
+// A block of the trace is a chunk of one token, its id.
+static kvf_status replay_request(const struct fleet *fleet, const struct node *node, const json_t *request,
+                                 uint64_t *hit_blocks)
+{
+    const json_t *ids = json_object_get(request, "hash_ids");
+    uint64_t count = stat_number(request, "input_length", NULL) / TRACE_BLOCK_TOKENS;
+    if (!json_is_array(ids) || count > MIN(json_array_size(ids), MAX_TRACE_BLOCKS)) {
+        return FAIL(KVF_INVALID, "it needs an input_length, and hash_ids for at most %d blocks", MAX_TRACE_BLOCKS);
+    }
+    kvf_prompt *prompt = NULL;
+    kvf_status status = kvf_prompt_create(fleet->space, NULL, &prompt);
+    for (size_t i = 0; i < count && status == KVF_OK; i++) {
+        status = kvf_prompt_append(prompt, &(uint32_t){(uint32_t)json_integer_value(json_array_get(ids, i))}, 1);
+    }
+    uint32_t hit = status == KVF_OK ? look_up(node, prompt) : 0;
+    hit = hit > 0 && move(fleet, node, true, prompt, 0, hit) == KVF_OK ? hit : 0;
+    *hit_blocks += hit;
+    status = status == KVF_OK && hit < count ? move(fleet, node, false, prompt, hit, (uint32_t)count) : status;
+    kvf_prompt_free(prompt);
+    return status;
+}
+
+static kvf_status measure_trace(struct bench *bench, struct fleet *fleet, double *percent)
+{
+    FILE *file = fopen(bench->trace_path, "re");
+    TRY(file ? KVF_OK : FAIL(KVF_INVALID, "cannot open %s: %s", bench->trace_path, error_text(errno)));
+    uint64_t hit_blocks = 0;
+    uint64_t token_count = 0;
+    uint64_t number = 0;
+    char *line = NULL;
+    size_t capacity = 0;
+    kvf_status status = KVF_OK;
+    while (status == KVF_OK && getline(&line, &capacity, file) > 0) {
+        const struct node *node = &fleet->nodes[number++ % fleet->node_count];
+        json_t *request = json_loads(line, 0, NULL);
+        token_count += stat_number(request, "input_length", NULL);
+        status = line[strspn(line, " \t\r\n")] ? replay_request(fleet, node, request, &hit_blocks) : KVF_OK;
+        json_decref(request);
+    }
+    free(line);
+    fclose(file);
+    *percent = 100.0 * (double)(hit_blocks * TRACE_BLOCK_TOKENS) / (double)MAX(token_count, 1);
+    return status == KVF_OK ? KVF_OK
+                            : FAIL(status, "%s, line %ju: %s", bench->trace_path, (uintmax_t)number, kvf_last_error());
+}
+
+static kvf_status report_loads(struct bench *bench, const char *transport)
+{
+    struct fleet llama = {transport, 2, 0, .layer_count = 32, .head_count = 8, .entry_bytes = 512,
+                          .chunk_tokens = KVF_MAX_CHUNK_TOKENS, .token_count = 1};
+    uint64_t token_bytes = llama.layer_count * layer_bytes(&llama);
+    llama.token_count = (uint32_t)round_up(divide_up(bench->size_bytes, token_bytes), llama.chunk_tokens);
+    llama.ram_bytes = llama.token_count * token_bytes / 4 * 5 + 256 * MIB;
+    double rate = 0;
+    TRY(with_fleet(bench, llama, measure_loads, &rate));
+    bench_report(bench, (struct row){.name = path_format("a peer's RAM to host pages, %s", transport).text, .value = rate, .unit = "GB/s"});
+    return KVF_OK;
+}
+
+static kvf_status report_lookups(struct bench *bench, uint32_t node_count)
+{
+    struct fleet fleet = {NULL, node_count, 32 * MIB, 1, 1, TINY_ENTRY_BYTES, KVF_MAX_CHUNK_TOKENS,
+                          .token_count = LOOKUP_CHUNKS * KVF_MAX_CHUNK_TOKENS - BLOCK_TOKENS};
+    double results[2] = {0};
+    TRY(with_fleet(bench, fleet, measure_lookups, results));
+    struct path name = path_format("remote lookup of %d chunks, %u nodes", LOOKUP_CHUNKS, node_count);
+    bench_report(bench, (struct row){name.text, results[0], "ms", .bound = AT_MOST, .target = 1});
+    name = path_format("most requests for it, %u nodes", node_count);
+    bench_report(bench, (struct row){name.text, results[1], "", .bound = AT_MOST, .target = log2(LOOKUP_CHUNKS) + 2});
+    return KVF_OK;
+}
+
+static kvf_status report_trace(struct bench *bench)
+{
+    double percents[2] = {0};
+    for (size_t i = 0; i < 2; i++) {
+        uint32_t node_count = i == 0 ? TRACE_NODES : 1;
+        uint64_t page_count = TRACE_NODES * TRACE_NODE_BLOCKS / node_count + 1; // with the board
+        struct fleet fleet = {NULL, node_count, page_count * PAGE_BYTES, 1, 1, TINY_ENTRY_BYTES, 1, .token_count = MAX_TRACE_BLOCKS};
+        TRY(with_fleet(bench, fleet, measure_trace, &percents[i]));
+    }
+    bench_report(bench, (struct row){"trace's hit rate, 4 stores of 4,000 blocks", percents[0], "%",
+                                     "one of 16,000", percents[1], AT_LEAST, 0.9});
+    return KVF_OK;
+}
+
+kvf_status bench_peers(struct bench *bench)
+{
+    TRY(report_loads(bench, "ucx"));
+    TRY(report_loads(bench, "libfabric"));
+    TRY(report_lookups(bench, 4));
+    TRY(report_lookups(bench, MAX_NODES));
+    return bench->trace_path ? report_trace(bench) : KVF_OK;
+}
