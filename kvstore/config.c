@@ -16,9 +16,9 @@
 
 enum {
     DEFAULT_TIMEOUT_MS = 30 * 1000,
-DEFAULT_PEER_TIMEOUT_MS = 100,
-DEFAULT_PEER_STALL_MS = 5000,
-LONGEST_PEER_WAIT_MS = 3600 * 1000,
+    DEFAULT_PEER_TIMEOUT_MS = 100,
+    DEFAULT_PEER_STALL_MS = 5000,
+    LONGEST_PEER_WAIT_MS = 3600 * 1000,
 };
 
 #define FIELD(name) offsetof(struct store_config, name)
@@ -39,21 +39,31 @@ const struct flag store_flags[] = {
     {"discard-unknown-format", OPTION_SWITCH, FIELD(discard_unknown_format), NULL,
      "empty a --disk that has another format version"},
     {"no-io-uring", OPTION_SWITCH, FIELD(no_io_uring), NULL, "read and write with threads"},
-    {"listen", OPTION_TEXT, FIELD(cluster.listen_address), "HOST:PORT", "share chunks with the other nodes of a cluster"},
-{"advertise", OPTION_TEXT, FIELD(cluster.own_address), "HOST:PORT", "how they reach this one (default: as --listen)"},
-{"peers", OPTION_TEXT, FIELD(cluster.peers), "HOST:PORT,...", "those nodes; this one may be among them"},
-{"etcd", OPTION_TEXT, FIELD(cluster.etcd_urls), "URL,...", "find them through etcd"},
-{"etcd-prefix", OPTION_TEXT, FIELD(cluster.etcd_prefix), "TEXT", "of this cluster's keys (default: " DEFAULT_ETCD_PREFIX ")"},
-{"etcd-ca", OPTION_TEXT, FIELD(cluster.etcd_ca_file), "FILE", "the authority of etcd's certificate"},
-{"etcd-cert", OPTION_TEXT, FIELD(cluster.etcd_cert_file), "FILE", "this node's certificate for etcd"},
-{"etcd-key", OPTION_TEXT, FIELD(cluster.etcd_key_file), "FILE", "and its key"},
-{"key-file", OPTION_TEXT, FIELD(cluster.key_file), "FILE", "the cluster's key; required beyond loopback"},
-{"transport", OPTION_TEXT, FIELD(cluster.transport), "NAME", "ucx or libfabric"},
-{"net-devices", OPTION_TEXT, FIELD(cluster.devices), "NAME,...", "the cards to use (default: all)"},
-{"no-tcp", OPTION_SWITCH, FIELD(cluster.refuses_tcp), NULL, "refuse to move KV over TCP"},
-{"peer-timeout-ms", OPTION_COUNT, FIELD(cluster.timeout_ms), "N", "how long a lookup waits for the other nodes (default: 100)"},
-{"peer-stall-ms", OPTION_COUNT, FIELD(cluster.stall_ms), "N", "drop a peer that is silent for this long (default: 5000)"},
-{"log-level", OPTION_TEXT, FIELD(log_level), "LEVEL", "debug, info, warning or error"},
+    {"listen", OPTION_TEXT, FIELD(cluster.listen_address), "HOST:PORT",
+     "share chunks with the other nodes of a cluster"},
+    {"advertise", OPTION_TEXT, FIELD(cluster.own_address), "HOST:PORT",
+     "how they reach this one (default: as --listen)"},
+    {"peers", OPTION_TEXT, FIELD(cluster.peers), "HOST:PORT,...",
+     "those nodes; this one may be among them"},
+    {"etcd", OPTION_TEXT, FIELD(cluster.etcd_urls), "URL,...", "find them through etcd"},
+    {"etcd-prefix", OPTION_TEXT, FIELD(cluster.etcd_prefix), "TEXT",
+     "of this cluster's keys (default: " DEFAULT_ETCD_PREFIX ")"},
+    {"etcd-ca", OPTION_TEXT, FIELD(cluster.etcd_ca_file), "FILE",
+     "the authority of etcd's certificate"},
+    {"etcd-cert", OPTION_TEXT, FIELD(cluster.etcd_cert_file), "FILE",
+     "this node's certificate for etcd"},
+    {"etcd-key", OPTION_TEXT, FIELD(cluster.etcd_key_file), "FILE", "and its key"},
+    {"key-file", OPTION_TEXT, FIELD(cluster.key_file), "FILE",
+     "the cluster's key; required beyond loopback"},
+    {"transport", OPTION_TEXT, FIELD(cluster.transport), "NAME", "ucx or libfabric"},
+    {"net-devices", OPTION_TEXT, FIELD(cluster.devices), "NAME,...",
+     "the cards to use (default: all)"},
+    {"no-tcp", OPTION_SWITCH, FIELD(cluster.refuses_tcp), NULL, "refuse to move KV over TCP"},
+    {"peer-timeout-ms", OPTION_COUNT, FIELD(cluster.timeout_ms), "N",
+     "how long a lookup waits for the other nodes (default: 100)"},
+    {"peer-stall-ms", OPTION_COUNT, FIELD(cluster.stall_ms), "N",
+     "drop a peer that is silent for this long (default: 5000)"},
+    {"log-level", OPTION_TEXT, FIELD(log_level), "LEVEL", "debug, info, warning or error"},
     {0},
 };
 
@@ -99,8 +109,10 @@ static kvf_status check_cluster(const struct cluster_config *config)
     if (config->peers && config->etcd_urls) {
         return FAIL(KVF_INVALID, "give --peers or --etcd, not both");
     }
-    if (MIN(config->timeout_ms, config->stall_ms) == 0 || MAX(config->timeout_ms, config->stall_ms) > LONGEST_PEER_WAIT_MS) {
-        return FAIL(KVF_INVALID, "--peer-timeout-ms and --peer-stall-ms must be from 1 to %d", LONGEST_PEER_WAIT_MS);
+    if (MIN(config->timeout_ms, config->stall_ms) == 0 ||
+        MAX(config->timeout_ms, config->stall_ms) > LONGEST_PEER_WAIT_MS) {
+        return FAIL(KVF_INVALID, "--peer-timeout-ms and --peer-stall-ms must be from 1 to %d",
+                    LONGEST_PEER_WAIT_MS);
     }
     return KVF_OK;
 }
@@ -110,9 +122,9 @@ kvf_status store_config_read(const char *const *arguments, const char *socket_pa
 {
     *config = (struct store_config){.flush_timeout_ms = DEFAULT_TIMEOUT_MS,
                                     .stall_timeout_ms = DEFAULT_TIMEOUT_MS,
-.cluster.etcd_prefix = DEFAULT_ETCD_PREFIX,
-.cluster.timeout_ms = DEFAULT_PEER_TIMEOUT_MS,
-.cluster.stall_ms = DEFAULT_PEER_STALL_MS};
+                                    .cluster.etcd_prefix = DEFAULT_ETCD_PREFIX,
+                                    .cluster.timeout_ms = DEFAULT_PEER_TIMEOUT_MS,
+                                    .cluster.stall_ms = DEFAULT_PEER_STALL_MS};
     TRY(options_parse(store_flags, arguments, config, NULL));
     if (socket_path) {
         config->socket_path = socket_path;
@@ -128,7 +140,7 @@ kvf_status store_config_read(const char *const *arguments, const char *socket_pa
     }
     TRY(check_ram(config));
     TRY(check_disks(config));
-TRY(check_cluster(&config->cluster));
+    TRY(check_cluster(&config->cluster));
     return config->log_level ? log_set_level(config->log_level) : KVF_OK;
 }
 

@@ -5,20 +5,20 @@
 #include "base/options.h"
 
 struct cluster_config {
-const char *listen_address; // NULL on a node that is in no cluster
-const char *own_address;
-const char *peers;
-const char *etcd_urls;
-const char *etcd_prefix;
-const char *etcd_ca_file;
-const char *etcd_cert_file;
-const char *etcd_key_file;
-const char *key_file;
-const char *transport;
-const char *devices;
-uint64_t timeout_ms;
-uint64_t stall_ms;
-bool refuses_tcp;
+    const char *listen_address; // NULL on a node that is in no cluster
+    const char *own_address;
+    const char *peers;
+    const char *etcd_urls;
+    const char *etcd_prefix;
+    const char *etcd_ca_file;
+    const char *etcd_cert_file;
+    const char *etcd_key_file;
+    const char *key_file;
+    const char *transport;
+    const char *devices;
+    uint64_t timeout_ms;
+    uint64_t stall_ms;
+    bool refuses_tcp;
 };
 
 // Its text points into the arguments that it was read from.
@@ -34,7 +34,7 @@ struct store_config {
     uint64_t stall_timeout_ms;
     bool discard_unknown_format;
     bool no_io_uring;
-struct cluster_config cluster;
+    struct cluster_config cluster;
 };
 
 extern const struct flag store_flags[];

@@ -24,7 +24,7 @@ enum {
 enum message_type {
     MESSAGE_HELLO = 1,   // hello_request -> hello_reply, with the pool's memfd if asked for
     MESSAGE_LOOKUP = 2,  // lookup_request, keys, their anchors -> lookup_reply, tail_places,
-// chunk_states
+                         // chunk_states
     MESSAGE_OUTCOME = 3, // lookup_outcome; no reply
     MESSAGE_RESERVE = 4, // reserve_request, reserve_runs, description -> a uint64_t for each head:
                          // where in the pool to write its shard, or 0 if the store has it
@@ -40,12 +40,12 @@ enum message_type {
     MESSAGE_WATCH = 13,  // nothing -> from then on, replies of chunk_changes; an empty one if
                          // there were too many
 
-// Between stores only: see kvstore/peers/messages.h.
-MESSAGE_HINTS = 64, // hints; no reply
-MESSAGE_LOCATE = 65, // locate_request, a uint64_t for each key -> locations
-MESSAGE_OFFER = 66, // fetch_request, shard_runs -> nothing, once they have been fetched
-MESSAGE_SUSPECT = 67, // a key; no reply
-MESSAGE_STATUS = 68, // peer_status, unasked, to the side that connected
+    // Between stores only: see kvstore/peers/messages.h.
+    MESSAGE_HINTS = 64,   // hints; no reply
+    MESSAGE_LOCATE = 65,  // locate_request, a uint64_t for each key -> locations
+    MESSAGE_OFFER = 66,   // fetch_request, shard_runs -> nothing, once they have been fetched
+    MESSAGE_SUSPECT = 67, // a key; no reply
+    MESSAGE_STATUS = 68,  // peer_status, unasked, to the side that connected
 };
 
 struct frame {
@@ -102,8 +102,8 @@ struct tail_place {
 struct chunk_state {
     uint16_t covered;
     uint16_t in_ram;
-uint16_t at_peers; // and not here
-uint16_t has_shards;
+    uint16_t at_peers; // and not here
+    uint16_t has_shards;
 };
 
 // What the client made of a lookup, for the metrics.
@@ -144,7 +144,7 @@ struct shard_run {
     uint16_t layer_count;
     uint16_t token_count;
     uint16_t counted_tokens; // for the metrics: not 0 in just one run of a chunk, over all ranks
-uint16_t anchor; // picks the node that is told of the chunk: see prompt_anchor
+    uint16_t anchor;         // picks the node that is told of the chunk: see prompt_anchor
 };
 
 struct reserve_run {
@@ -187,8 +187,8 @@ struct hold_request {
 };
 
 struct purge_request {
-kvf_digest target;
-uint64_t is_local;
+    kvf_digest target;
+    uint64_t is_local;
 };
 
 struct chunk_change {

@@ -140,9 +140,9 @@ void fetch_count_hits(struct store *store, const struct ticket *ticket)
     uint32_t slowest = TIER_RAM;
     for (size_t i = 0; i < BUFFER_COUNT(ticket->claims, struct claim); i++) {
         uint32_t run = pieces[i].run;
-uint32_t tier = claims[i].from_disk ? TIER_DISK : TIER_RAM;
-tier = ticket->pulled_runs[run / 8] >> run % 8 & 1 ? SOURCE_PEER : tier;
-uint32_t tokens = ticket->session->kind == SESSION_CLIENT ? runs[run].counted_tokens : 0;
+        uint32_t tier = claims[i].from_disk ? TIER_DISK : TIER_RAM;
+        tier = ticket->pulled_runs[run / 8] >> run % 8 & 1 ? SOURCE_PEER : tier;
+        uint32_t tokens = ticket->session->kind == SESSION_CLIENT ? runs[run].counted_tokens : 0;
         if (tokens > 0 && (i == 0 || pieces[i - 1].run != pieces[i].run)) {
             counters->hits[tier]++;
             counters->hit_tokens[tier] += tokens;

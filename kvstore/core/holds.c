@@ -58,7 +58,7 @@ static void end_hold(struct store *store, struct hold *hold)
 }
 
 kvf_status hold_start(struct store *store, const struct session *owner,
-                             const struct hold_request *request, const kvf_digest *keys)
+                      const struct hold_request *request, const kvf_digest *keys)
 {
     struct holds *holds = &store->holds;
     struct hold *replaced = find_hold(holds, owner, request->id);

@@ -20,7 +20,8 @@ void holds_open(struct holds *holds);
 void holds_close(struct holds *holds);
 
 // A pin of `owner`, or a lease if that is NULL.
-kvf_status hold_start(struct store *store, const struct session *owner, const struct hold_request *request, const kvf_digest *keys);
+kvf_status hold_start(struct store *store, const struct session *owner,
+                      const struct hold_request *request, const kvf_digest *keys);
 bool handle_hold(struct store *store, struct session *session, struct message *message);
 bool handle_unhold(struct store *store, struct session *session, struct message *message);
 

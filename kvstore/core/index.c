@@ -170,7 +170,7 @@ void index_detach(struct index *index, struct chunk *chunk)
     chunk->space = NULL;
     chunk->parent = 0;
     chunk->superseded = false;
-chunk->is_copy = false;
+    chunk->is_copy = false;
     parent->child_count--;
     index_collect(index, parent);
 }
@@ -212,7 +212,7 @@ struct shard *index_find_shard(const struct index *index, const struct chunk *ch
 }
 
 bool index_has_head(const struct index *index, const struct chunk *chunk,
-                     const struct shard_run *run, uint32_t head, uint32_t flags)
+                    const struct shard_run *run, uint32_t head, uint32_t flags)
 {
     for (uint32_t layer = run->first_layer;
          layer < (uint32_t)run->first_layer + run->layer_count;) {

@@ -47,18 +47,18 @@ struct chunk {
     uint32_t children_in[TIERS];
     uint32_t pins;  // tickets and disk jobs, which may touch its memory
     uint32_t holds; // which only keep it from eviction
-    uint32_t home; // the link over which the directory was told of it
-uint16_t anchor;
-uint16_t token_count;
+    uint32_t home;  // the link over which the directory was told of it
+    uint16_t anchor;
+    uint16_t token_count;
 
-// Derived from the shards by residency_refresh.
+    // Derived from the shards by residency_refresh.
     uint16_t covered; // a bit for each group that is complete
     uint16_t covered_in_ram;
     bool in_tier[TIERS];  // some shard has room there
     bool whole_in[TIERS]; // every shard can be read from there
 
     bool superseded;
-bool is_copy; // another node keeps it
+    bool is_copy;     // another node keeps it
     bool awaits_disk; // must not leave RAM while it is queued for writing
 };
 
@@ -134,7 +134,8 @@ struct shard *index_find_shard(const struct index *index, const struct chunk *ch
                                uint32_t head, uint32_t layer, uint32_t flags);
 
 // Whether live shards with one of `flags` have all the run's layers of a head.
-bool index_has_head(const struct index *index, const struct chunk *chunk, const struct shard_run *run, uint32_t head, uint32_t flags);
+bool index_has_head(const struct index *index, const struct chunk *chunk,
+                    const struct shard_run *run, uint32_t head, uint32_t flags);
 
 // A bit for each group of which live shards with one of `flags` have every head and layer.
 uint16_t index_covered_groups(const struct index *index, const struct chunk *chunk, uint32_t flags);

@@ -11,7 +11,8 @@ static struct chunk_state state_of(const struct chunk *chunk, const struct peer_
 {
     struct chunk_state state = {0};
     if (chunk) {
-        state = (struct chunk_state){chunk->covered, chunk->covered_in_ram, 0, chunk->first_shard != 0};
+        state =
+            (struct chunk_state){chunk->covered, chunk->covered_in_ram, 0, chunk->first_shard != 0};
     }
     if (peers && key >= peers->first_key && key - peers->first_key < peers->key_count) {
         state.at_peers = peers->covered[key - peers->first_key] & ~state.covered;
@@ -99,7 +100,8 @@ static uint32_t first_to_ask(const struct index *index, const struct lookup_requ
     uint32_t first = is_chain;
     for (const struct chunk *chunk; first < request->key_count; first++) {
         chunk = index_find(index, &keys[first]);
-        if (!chunk || !chunk->space || chunk->covered != (1U << chunk->space->shape.group_count) - 1) {
+        if (!chunk || !chunk->space ||
+            chunk->covered != (1U << chunk->space->shape.group_count) - 1) {
             break;
         }
     }

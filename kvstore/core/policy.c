@@ -62,7 +62,8 @@ uint32_t policy_victim(const struct policy *policy)
     return policy->count > 0 ? ((const struct candidate *)policy->heap.records)[1].chunk_id : 0;
 }
 
-static const struct candidate *first_beneath(const struct policy *policy, uint32_t position, uint32_t rank)
+static const struct candidate *first_beneath(const struct policy *policy, uint32_t position,
+                                             uint32_t rank)
 {
     if (position > policy->count) {
         return NULL;

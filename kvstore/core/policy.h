@@ -7,7 +7,7 @@
 
 enum eviction_rank {
     RANK_SUPERSEDED,
-RANK_COPY,
+    RANK_COPY,
     RANK_LEAF,
     RANK_LAST_RESORT,
     RANK_UNWRITTEN, // queued for the disk: evicting it loses it

@@ -10,7 +10,8 @@ static uint64_t kill_selected(struct store *store, const struct purge_rules *rul
     uint64_t count = 0;
     for (uint32_t id = 1; id < store->index.chunks.next_unused; id++) {
         struct chunk *chunk = index_chunk(&store->index, id);
-        if (chunk->space && purge_rules_latest(rules, &chunk->space->shape.id, &chunk->origin) != 0) {
+        if (chunk->space &&
+            purge_rules_latest(rules, &chunk->space->shape.id, &chunk->origin) != 0) {
             count += residency_kill(store, chunk, 0);
         }
     }

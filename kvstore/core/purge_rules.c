@@ -69,7 +69,7 @@ uint64_t purge_rules_latest(const struct purge_rules *rules, const kvf_digest *n
     uint64_t latest = 0;
     for (size_t i = 0; i < COUNT_OF(targets); i++) {
         uint64_t generation = purge_rules_of(rules, &targets[i]);
-latest = MAX(latest, generation);
+        latest = MAX(latest, generation);
     }
     return latest;
 }

@@ -20,7 +20,7 @@ struct purge_rules {
 // A rule for the whole cluster has an odd generation.
 static inline bool purge_is_shared(const struct purge_rule *rule)
 {
-return rule->generation % 2 == 1;
+    return rule->generation % 2 == 1;
 }
 
 uint64_t purge_next_generation(const struct purge_rules *rules, bool is_shared);

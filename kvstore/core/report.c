@@ -44,7 +44,8 @@ static const struct labels by_miss_reason = {
 static const struct labels by_drop_reason = {
     "reason", (const char *const[DROP_REASONS + 1]){"no_room", "purged", "timeout", "abandoned"}};
 static const char *const operation_names[TIMED_OPERATIONS] = {
-    "lookup", "fetch_ram", "fetch_disk", "fetch_peer", "load", "store", "disk_read", "disk_write", "commit"};
+    "lookup", "fetch_ram", "fetch_disk", "fetch_peer", "load",
+    "store",  "disk_read", "disk_write", "commit"};
 
 #define COUNTER(name) #name, offsetof(struct numbers, counters.name)
 #define GAUGE(name) #name, offsetof(struct numbers, gauges.name)
@@ -68,11 +69,11 @@ static const struct metric metrics[] = {
     {COUNTER(purged_chunks), NULL, "Chunks removed by purges."},
     {COUNTER(protocol_errors), NULL, "Connections closed for a malformed message."},
     {COUNTER(peer_read_bytes), NULL, "Bytes read from other nodes."},
-{COUNTER(peer_requests), NULL, "Requests to other nodes."},
-{COUNTER(peer_timeouts), NULL, "Requests to the directory that were not answered in time."},
-{COUNTER(peer_drops), NULL, "Links to other nodes that went down."},
-{COUNTER(peer_offered_chunks), NULL, "Chunks that a spare node took over."},
-{OCCUPANCY(capacity_bytes), &by_tier, "Bytes that the tier can hold."},
+    {COUNTER(peer_requests), NULL, "Requests to other nodes."},
+    {COUNTER(peer_timeouts), NULL, "Requests to the directory that were not answered in time."},
+    {COUNTER(peer_drops), NULL, "Links to other nodes that went down."},
+    {COUNTER(peer_offered_chunks), NULL, "Chunks that a spare node took over."},
+    {OCCUPANCY(capacity_bytes), &by_tier, "Bytes that the tier can hold."},
     {OCCUPANCY(used_bytes), &by_tier, "Bytes of the tier in use."},
     {OCCUPANCY(chunks), NULL, "Chunks in any tier."},
     {GAUGE(shards), NULL, "Shards in any tier."},
@@ -129,9 +130,9 @@ void report_metrics(struct store *store, struct buffer *out)
         metrics_sample(out, "drive_up", "path", drive->directory.label, !drive->failed);
     }
     if (store->cluster) {
-cluster_metrics(store, out);
-}
-metrics_declare(out, "duration_seconds", "histogram", "How long operations took.");
+        cluster_metrics(store, out);
+    }
+    metrics_declare(out, "duration_seconds", "histogram", "How long operations took.");
     for (size_t i = 0; i < TIMED_OPERATIONS; i++) {
         metrics_histogram(out, "duration_seconds", operation_names[i],
                           &store->counters.durations[i]);
@@ -196,9 +197,9 @@ char *report_json(struct store *store)
     json_object_set_new(root, "drives", drives_json(&store->disk));
     json_object_set_new(root, "namespaces", namespaces_json(&store->catalog));
     if (store->cluster) {
-json_object_set_new(root, "cluster", cluster_json(store));
-}
-char *text = root ? json_dumps(root, JSON_COMPACT) : NULL;
+        json_object_set_new(root, "cluster", cluster_json(store));
+    }
+    char *text = root ? json_dumps(root, JSON_COMPACT) : NULL;
     json_decref(root);
     return text;
 }

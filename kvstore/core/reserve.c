@@ -142,10 +142,10 @@ static kvf_status reserve_run(struct store *store, struct ticket *ticket, struct
     if (!chunk->space) {
         index_attach(&store->index, chunk, space, &item->parent, item->run.token_count);
         chunk->origin = request->origin;
-chunk->anchor = item->run.anchor;
-chunk->is_copy = true;
-}
-chunk->is_copy &= ticket->session->kind == SESSION_COPIER;
+        chunk->anchor = item->run.anchor;
+        chunk->is_copy = true;
+    }
+    chunk->is_copy &= ticket->session->kind == SESSION_COPIER;
     if (chunk->space != space || chunk->token_count != item->run.token_count) {
         return FAIL(KVF_INVALID, "the store has this key under another identity");
     }
@@ -220,7 +220,7 @@ static void publish(struct store *store, struct ticket *ticket, const kvf_digest
         residency_refresh(store, tail);
     }
     store->counters.written_bytes[TIER_RAM] += ticket->claimed_pages * PAGE_BYTES;
-store->original_pages += ticket->session->kind == SESSION_COPIER ? 0 : ticket->claimed_pages;
+    store->original_pages += ticket->session->kind == SESSION_COPIER ? 0 : ticket->claimed_pages;
     histogram_add(&store->counters.durations[TIMED_STORE], clock_now_ns() - ticket->started_ns);
 }
 

@@ -18,10 +18,10 @@ static enum eviction_rank rank_in(const struct chunk *chunk, enum tier tier)
         return RANK_KEPT;
     }
     // Its children are of use without it, and it must not crowd out what only this node has.
-if (chunk->is_copy) {
-return RANK_COPY;
-}
-bool is_queued = tier == TIER_RAM && chunk->queued_ns != 0;
+    if (chunk->is_copy) {
+        return RANK_COPY;
+    }
+    bool is_queued = tier == TIER_RAM && chunk->queued_ns != 0;
     if (chunk->space->full_groups != 0) {
         if (chunk->children_in[tier] > 0) {
             return backed_by_disk ? RANK_LAST_RESORT : RANK_KEPT;
@@ -106,9 +106,9 @@ static void summarise(struct store *store, struct chunk *chunk)
     chunk->covered_in_ram =
         in_any & SHARD_IN_RAM ? index_covered_groups(&store->index, chunk, SHARD_IN_RAM) : 0;
     watchers_note(&store->watchers, chunk, was_covered, was_in_ram);
-if (store->cluster && chunk->covered != was_covered) {
-cluster_advertise(store, chunk);
-}
+    if (store->cluster && chunk->covered != was_covered) {
+        cluster_advertise(store, chunk);
+    }
 }
 
 void residency_refresh(struct store *store, struct chunk *chunk)

@@ -22,7 +22,7 @@ static kvf_status open_parts(struct store *store, const struct store_config *con
     TRY(disk_tier_open(store, config, wakeup_fd));
     TRY(pool_open(&store->pool, config->ram_bytes));
     pool_board(&store->pool)->generation = store->purges.generation;
-return cluster_open(store, config, wakeup_fd);
+    return cluster_open(store, config, wakeup_fd);
 }
 
 kvf_status store_open(const struct store_config *config, int wakeup_fd, struct store **opened)
@@ -48,7 +48,7 @@ void store_close(struct store *store)
         return;
     }
     cluster_close(store);
-disk_tier_close(&store->disk);
+    disk_tier_close(&store->disk);
     holds_close(&store->holds);
     pool_close(&store->pool);
     for (size_t tier = 0; tier < TIERS; tier++) {
@@ -79,9 +79,9 @@ struct occupancy store_occupancy(const struct store *store)
 
 static void announce_output(struct session *session)
 {
-if (session->on_output) {
-session->on_output(session);
-}
+    if (session->on_output) {
+        session->on_output(session);
+    }
 }
 
 void session_reply(struct session *session, enum message_type type, uint64_t id, const void *body,
@@ -114,7 +114,7 @@ static bool handle_hello(struct store *store, struct session *session, struct me
     }
     session->greeted = true;
     session->has_pool = request->wants_pool != 0;
-store->engine_count += session->has_pool;
+    store->engine_count += session->has_pool;
     session->passed_fd = session->has_pool ? store->pool.fd : -1;
     struct hello_reply reply = {PROTOCOL_VERSION, store->epoch, store->pool.size_bytes,
                                 store->pool.slab_bytes};
@@ -173,9 +173,9 @@ void store_silence_session(struct store *store, struct session *session)
     barriers_forget(store, session);
     holds_forget(store, session);
     watchers_forget(session);
-if (store->cluster && session->kind <= SESSION_GUEST) {
-cluster_forget_session(store, session);
-}
+    if (store->cluster && session->kind <= SESSION_GUEST) {
+        cluster_forget_session(store, session);
+    }
     tickets_silence(store, session);
 }
 
@@ -185,9 +185,9 @@ void store_end_session(struct store *store, struct session *session)
     tickets_forget(store, session);
     buffer_free(&session->output);
     if (session->kind == SESSION_CLIENT) {
-store->session_count--;
-store->engine_count -= session->has_pool;
-}
+        store->session_count--;
+        store->engine_count -= session->has_pool;
+    }
 }
 
 static void forget_unused_spaces(struct store *store)
@@ -207,7 +207,7 @@ uint64_t store_advance(struct store *store)
     uint64_t now_ns = clock_now_ns();
     uint64_t holds_ns = holds_advance(store, now_ns);
     disk_collect(store, now_ns);
-cluster_receive(store, now_ns);
+    cluster_receive(store, now_ns);
     disk_start_writes(store, now_ns);
     uint64_t tickets_ns = tickets_advance(store, now_ns);
     if (store->has_unused_spaces) {
@@ -217,5 +217,5 @@ cluster_receive(store, now_ns);
     uint64_t disk_ns = disk_start_commits(store, now_ns);
     watchers_send(&store->watchers);
     uint64_t cluster_ns = cluster_send(store, now_ns);
-return MIN(MIN(disk_ns, cluster_ns), MIN(holds_ns, tickets_ns));
+    return MIN(MIN(disk_ns, cluster_ns), MIN(holds_ns, tickets_ns));
 }

@@ -23,7 +23,7 @@ enum miss_reason {
     MISS_DISK_ERROR,
     MISS_NO_ROOM,
     MISS_TIMEOUT,
-MISS_PEER,
+    MISS_PEER,
     MISS_REASONS,
 };
 
@@ -39,7 +39,7 @@ enum timed_operation {
     TIMED_LOOKUP,
     TIMED_FETCH_RAM,
     TIMED_FETCH_DISK,
-TIMED_FETCH_PEER,
+    TIMED_FETCH_PEER,
     TIMED_LOAD,
     TIMED_STORE,
     TIMED_DISK_READ,
@@ -50,8 +50,8 @@ TIMED_FETCH_PEER,
 
 // Hits are counted by tier, and then for the peers.
 enum {
-SOURCE_PEER = TIERS,
-SOURCES
+    SOURCE_PEER = TIERS,
+    SOURCES
 };
 
 // report.c says what each one means.
@@ -60,7 +60,7 @@ struct counters {
     uint64_t lookup_tokens;
     uint64_t matched_tokens;
     uint64_t hits[SOURCES];
-uint64_t hit_tokens[SOURCES];
+    uint64_t hit_tokens[SOURCES];
     uint64_t read_bytes[TIERS];
     uint64_t written_bytes[TIERS];
     uint64_t evictions[TIERS];
@@ -71,24 +71,24 @@ uint64_t hit_tokens[SOURCES];
     uint64_t disk_errors;
     uint64_t purged_chunks;
     uint64_t protocol_errors;
-uint64_t peer_read_bytes;
-uint64_t peer_requests;
-uint64_t peer_timeouts;
-uint64_t peer_drops;
-uint64_t peer_offered_chunks;
+    uint64_t peer_read_bytes;
+    uint64_t peer_requests;
+    uint64_t peer_timeouts;
+    uint64_t peer_drops;
+    uint64_t peer_offered_chunks;
     struct histogram durations[TIMED_OPERATIONS];
 };
 
 enum session_kind {
-SESSION_CLIENT,
-SESSION_GUEST, // another node
-SESSION_OWN, // the store acts as its own client
-SESSION_COPIER, // likewise, to bring in what another node keeps
+    SESSION_CLIENT,
+    SESSION_GUEST,  // another node
+    SESSION_OWN,    // the store acts as its own client
+    SESSION_COPIER, // likewise, to bring in what another node keeps
 };
 
 // One client, as the core sees it. Only a SESSION_CLIENT needs store_begin_session.
 struct session {
-enum session_kind kind;
+    enum session_kind kind;
     struct buffer output;
     void (*on_output)(struct session *session); // there is something new to send; may be NULL
     int passed_fd;                              // to go with the output, or -1; not owned
@@ -105,10 +105,10 @@ enum session_kind kind;
 struct store {
     uint64_t epoch;
     uint64_t started_ns;
-    uint64_t use_clock; // orders the uses of chunks
+    uint64_t use_clock;      // orders the uses of chunks
     uint64_t original_pages; // ever stored, copies apart
-uint32_t session_count;
-uint32_t engine_count; // the clients that have the pool
+    uint32_t session_count;
+    uint32_t engine_count; // the clients that have the pool
     bool has_unused_spaces;
     struct pool pool;
     struct index index;
@@ -120,13 +120,13 @@ uint32_t engine_count; // the clients that have the pool
     struct watchers watchers;
     struct disk_tier disk;
     struct cluster *cluster; // or NULL
-struct counters counters;
+    struct counters counters;
 };
 
 struct occupancy {
-uint64_t capacity_bytes[TIERS];
-uint64_t used_bytes[TIERS];
-uint64_t chunks;
+    uint64_t capacity_bytes[TIERS];
+    uint64_t used_bytes[TIERS];
+    uint64_t chunks;
 };
 
 // The drives signal the eventfd `wakeup_fd` when store_advance has work.
@@ -162,9 +162,12 @@ bool handle_purge(struct store *store, struct session *session, struct message *
 
 // `peers` may be NULL.
 struct peer_states;
-void lookup_answer(struct store *store, struct session *session, uint64_t id, const struct lookup_request *request, const struct peer_states *peers, uint64_t started_ns);
+void lookup_answer(struct store *store, struct session *session, uint64_t id,
+                   const struct lookup_request *request, const struct peer_states *peers,
+                   uint64_t started_ns);
 
 // Adopts the rules, and kills every chunk that they select.
-kvf_status purge_apply(struct store *store, const struct purge_rule *rules, size_t rule_count, uint64_t *chunk_count);
+kvf_status purge_apply(struct store *store, const struct purge_rule *rules, size_t rule_count,
+                       uint64_t *chunk_count);
 
 #endif

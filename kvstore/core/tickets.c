@@ -27,9 +27,9 @@ static void set_state(struct store *store, struct ticket *ticket, enum ticket_st
 {
     TAILQ_REMOVE(&store->tickets.in_state[ticket->state], ticket, state_link);
     ticket->state = state;
-if (ticket->pull) {
-pull_leave(store, ticket);
-}
+    if (ticket->pull) {
+        pull_leave(store, ticket);
+    }
     TAILQ_INSERT_TAIL(&store->tickets.in_state[state], ticket, state_link);
 }
 
@@ -88,10 +88,10 @@ void ticket_end(struct store *store, struct ticket *ticket)
         store->tickets.overdue_pages -= ticket->claimed_pages;
     }
     let_go(store, ticket);
-if (ticket->pull) {
-pull_leave(store, ticket);
-}
-TAILQ_REMOVE(&store->tickets.in_state[ticket->state], ticket, state_link);
+    if (ticket->pull) {
+        pull_leave(store, ticket);
+    }
+    TAILQ_REMOVE(&store->tickets.in_state[ticket->state], ticket, state_link);
     LIST_REMOVE(ticket, session_link);
     ticket->session->ticket_count--;
     store->tickets.count--;
@@ -108,8 +108,8 @@ static void count_failure(struct counters *counters, const struct ticket *ticket
         enum drop_reason reason = status == KVF_TIMEOUT ? DROP_TIMEOUT : DROP_NO_ROOM;
         counters->dropped_stores[status == KVF_PURGED ? DROP_PURGED : reason]++;
     } else if (status == KVF_MISS && ticket->pull) {
-counters->misses[MISS_PEER]++;
-} else if (status == KVF_MISS) {
+        counters->misses[MISS_PEER]++;
+    } else if (status == KVF_MISS) {
         counters->misses[ticket->state == TICKET_READING ? MISS_DISK_ERROR : MISS_EVICTED]++;
     } else {
         counters->misses[status == KVF_TIMEOUT ? MISS_TIMEOUT : MISS_NO_ROOM]++;
@@ -129,11 +129,12 @@ static void grant(struct store *store, struct ticket *ticket)
         fetch_count_hits(store, ticket);
     }
     set_state(store, ticket, TICKET_GRANTED);
-if (ticket->session->kind == SESSION_GUEST) {
-cluster_grant(store, ticket);
-} else {
-session_reply(ticket->session, ticket->type, ticket->id, ticket->reply.data, ticket->reply.size);
-}
+    if (ticket->session->kind == SESSION_GUEST) {
+        cluster_grant(store, ticket);
+    } else {
+        session_reply(ticket->session, ticket->type, ticket->id, ticket->reply.data,
+                      ticket->reply.size);
+    }
 }
 
 static void look_at_reads(struct store *store, struct ticket *ticket)
@@ -164,7 +165,7 @@ static bool try_to_admit(struct store *store, struct ticket *ticket)
     bool reserving = ticket->type == MESSAGE_RESERVE;
     kvf_status status = reserving ? reserve_check(store, ticket) : KVF_OK;
     if (status == KVF_PENDING || (ticket->pull && pull_is_going(ticket->pull))) {
-ticket->obstacle = OBSTACLE_TICKET;
+        ticket->obstacle = OBSTACLE_TICKET;
         return false;
     }
     if (status == KVF_OK) {
@@ -175,12 +176,13 @@ ticket->obstacle = OBSTACLE_TICKET;
     } else if (status == KVF_OK) {
         set_state(store, ticket, TICKET_READING);
         look_at_reads(store, ticket);
-    } else if (status == KVF_MISS && store->cluster && ticket->session->kind == SESSION_CLIENT && pull_start(store, ticket)) {
-let_go(store, ticket);
-ticket->obstacle = OBSTACLE_TICKET;
-} else if (status != KVF_PENDING) {
-refuse(store, ticket, status);
-} else if (room_may_come(store, ticket)) {
+    } else if (status == KVF_MISS && store->cluster && ticket->session->kind == SESSION_CLIENT &&
+               pull_start(store, ticket)) {
+        let_go(store, ticket);
+        ticket->obstacle = OBSTACLE_TICKET;
+    } else if (status != KVF_PENDING) {
+        refuse(store, ticket, status);
+    } else if (room_may_come(store, ticket)) {
         let_go(store, ticket);
         ticket->obstacle = OBSTACLE_ROOM;
         return true;
@@ -257,11 +259,11 @@ static void end_those_due(struct store *store, uint64_t now_ns)
             if (ticket->deadline_ns > now_ns) {
                 tickets->next_deadline_ns = MIN(tickets->next_deadline_ns, next_time_of(ticket));
             } else if (state == TICKET_GRANTED && ticket->session->kind == SESSION_GUEST) {
-ticket_end(store, ticket); // a peer only reads, and a late read fails its checksum
-} else if (state == TICKET_GRANTED) {
-make_overdue(store, ticket);
-} else {
-refuse(store, ticket, FAIL(KVF_TIMEOUT, "the deadline passed in the store"));
+                ticket_end(store, ticket); // a peer only reads, and a late read fails its checksum
+            } else if (state == TICKET_GRANTED) {
+                make_overdue(store, ticket);
+            } else {
+                refuse(store, ticket, FAIL(KVF_TIMEOUT, "the deadline passed in the store"));
             }
         }
     }
@@ -308,9 +310,9 @@ static void drop_corrupt(struct store *store, const struct claim *claim)
         LOG_WARNING("chunk %.16s, read from %s, failed its checksum and was dropped",
                     digest_to_hex(&claim->chunk->key).text, claim->from_disk ? "disk" : "RAM");
         if (store->cluster) {
-cluster_suspect(store, &claim->chunk->key);
-}
-residency_kill(store, claim->chunk, SHARD_FILLING);
+            cluster_suspect(store, &claim->chunk->key);
+        }
+        residency_kill(store, claim->chunk, SHARD_FILLING);
         store->tickets.reads_finished = true;
     }
 }

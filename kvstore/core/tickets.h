@@ -53,8 +53,8 @@ struct ticket {
     struct buffer chunks; // of struct chunk *, pinned: one for each run
     struct buffer claims;
     struct buffer reply;
-struct pull *pull; // of a waiting fetch that has turned to the peers
-uint8_t pulled_runs[MAX_RUNS / 8]; // a bit for each run that it lacked then
+    struct pull *pull;                 // of a waiting fetch that has turned to the peers
+    uint8_t pulled_runs[MAX_RUNS / 8]; // a bit for each run that it lacked then
 };
 
 struct tickets {

@@ -138,7 +138,7 @@ static kvf_status recover_run(void *context, uint32_t first_page, const struct r
     if (chunk && !chunk->space) {
         index_attach(&store->index, chunk, space, &record->parent, record->token_count);
         chunk->origin = record->origin;
-chunk->anchor = record->anchor;
+        chunk->anchor = record->anchor;
     }
     if (!chunk || chunk->space != space) {
         recovery->unusable_count += !is_purged;

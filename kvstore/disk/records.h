@@ -37,8 +37,8 @@ struct run_record {
     uint64_t last_use;
     uint32_t first_page;
     uint16_t anchor;
-uint16_t unused;
-uint16_t token_count;
+    uint16_t unused;
+    uint16_t token_count;
     uint16_t shard_count;
     struct recorded_shard shards[MAX_RECORD_SHARDS];
 };

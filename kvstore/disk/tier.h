@@ -59,7 +59,8 @@ void disk_tier_close(struct disk_tier *disk);
 
 // ---- writes.c ----
 
-// Queues the chunk if it has shards that the disk lacks, and is no copy. Being queued changes a chunk's rank, so the callers of these three refresh or unpin it afterwards.
+// Queues the chunk if it has shards that the disk lacks, and is no copy. Being queued changes a
+// chunk's rank, so the callers of these three refresh or unpin it afterwards.
 void disk_enqueue(struct store *store, struct chunk *chunk, bool must_reach_disk);
 
 // For a chunk whose copy on a drive was lost. It goes first, since its descendants are of no use

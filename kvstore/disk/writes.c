@@ -33,8 +33,8 @@ void disk_enqueue(struct store *store, struct chunk *chunk, bool must_reach_disk
 {
     struct disk_tier *disk = &store->disk;
     if (chunk->is_copy || !disk_has_live_drive(disk) || unwritten_pages(store, chunk) == 0) {
-return;
-}
+        return;
+    }
     chunk->awaits_disk |= must_reach_disk;
     if (chunk->queued_ns == 0) {
         chunk->queued_ns = clock_now_ns();
@@ -255,7 +255,7 @@ static void record_run(struct store *store, struct drive *drive, const struct jo
         .last_use = chunk->last_use,
         .first_page = (uint32_t)(job->file_offset / PAGE_BYTES),
         .anchor = chunk->anchor,
-.token_count = chunk->token_count,
+        .token_count = chunk->token_count,
         .shard_count = (uint16_t)job->segment_count,
     };
     for (uint32_t i = 0; i < job->segment_count; i++) {

@@ -152,7 +152,8 @@ void cluster_receive(struct store *store, uint64_t now_ns)
     free(members);
     struct transport_event event;
     int count = 0;
-    for (; count < MOST_EVENTS_IN_A_ROUND && transport_next_event(cluster->transport, &event); count++) {
+    for (; count < MOST_EVENTS_IN_A_ROUND && transport_next_event(cluster->transport, &event);
+         count++) {
         handle_event(store, &event);
     }
     searches_finish(store, now_ns);

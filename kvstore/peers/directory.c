@@ -129,13 +129,15 @@ void hint_table_put(struct hint_table *table, uint64_t node_id, const struct hin
     if (table->entries.count >= table->bucket_count) {
         grow(table);
     }
-    add(table, (struct entry){0, hint->covered, hint->tail_tokens, hint->key, node_id, {hint->parent}});
+    add(table,
+        (struct entry){0, hint->covered, hint->tail_tokens, hint->key, node_id, {hint->parent}});
     table->hint_count++;
     if (hint->tail_tokens > 0) {
         struct entry *tails =
             entry_at(table, *find(table, hint->parent, TAILS_NODE, hint->tail_tokens));
         tails = tails ? tails
-                      : add(table, (struct entry){.tail_tokens = hint->tail_tokens, .key = hint->parent});
+                      : add(table,
+                            (struct entry){.tail_tokens = hint->tail_tokens, .key = hint->parent});
         tails->tail_count++;
     }
 }

@@ -24,8 +24,8 @@ struct guest *guest_on_link(const struct cluster *cluster, link_id link)
 void guest_end(struct store *store, struct guest *guest)
 {
     if (guest->has_hints) {
-hint_table_forget(&store->cluster->directory, guest->node_id);
-}
+        hint_table_forget(&store->cluster->directory, guest->node_id);
+    }
     store_end_session(store, &guest->session);
     LIST_REMOVE(guest, link);
     free(guest);
@@ -98,8 +98,12 @@ static bool check_suspect(struct store *store, struct message *message)
         return key != NULL;
     }
     FOR_EACH_SHARD(shard, &store->index, chunk) {
-        struct shard_identity identity = {*key,          shard->group,       shard->head,
-                                          shard->first_layer, shard->layer_count, chunk->token_count};
+        struct shard_identity identity = {*key,
+                                          shard->group,
+                                          shard->head,
+                                          shard->first_layer,
+                                          shard->layer_count,
+                                          chunk->token_count};
         if ((shard->flags & (SHARD_IN_RAM | SHARD_DEAD)) == SHARD_IN_RAM &&
             !shard_verify(store->pool.memory + (uint64_t)shard->first_page[TIER_RAM] * PAGE_BYTES,
                           (uint64_t)shard->page_count * PAGE_BYTES, &identity)) {
@@ -139,7 +143,7 @@ bool guest_handle(struct store *store, struct guest *guest, struct message *mess
 // The runs of a fetch are of one prompt, so the first chunk speaks for all.
 void cluster_grant(struct store *store, struct ticket *ticket)
 {
-ticket->deadline_ns = MAX(ticket->deadline_ns, clock_now_ns() + 2 * store->cluster->stall_ns);
+    ticket->deadline_ns = MAX(ticket->deadline_ns, clock_now_ns() + 2 * store->cluster->stall_ns);
     struct chunk *const *chunks = ticket->chunks.data;
     size_t run_count = BUFFER_COUNT(ticket->chunks, struct chunk *);
     const struct space *space = chunks[0]->space;
@@ -170,7 +174,8 @@ static uint64_t tell_status(struct store *store, uint64_t now_ns)
     if (memcmp(&status, &cluster->status, sizeof status) == 0) {
         return NO_DEADLINE;
     }
-    if (status.is_spare == cluster->status.is_spare && now_ns < cluster->status_ns + STATUS_GAP_NS) {
+    if (status.is_spare == cluster->status.is_spare &&
+        now_ns < cluster->status_ns + STATUS_GAP_NS) {
         return cluster->status_ns + STATUS_GAP_NS;
     }
     cluster->status = status;

@@ -61,7 +61,8 @@ static void gather(const struct store *store, const struct chunk *leaf, uint64_t
 
 static void describe(const struct store *store, const struct offer *offer, struct buffer *body)
 {
-    struct fetch_request request = {0, (uint32_t)(patience_ns(store->cluster) / NS_PER_MS), -1, true};
+    struct fetch_request request = {0, (uint32_t)(patience_ns(store->cluster) / NS_PER_MS), -1,
+                                    true};
     BUFFER_PUSH(body, request);
     for (uint32_t i = offer->chunk_count; i-- > 0;) {
         const struct chunk *chunk = index_find(&store->index, &offer->keys[i]);
@@ -122,7 +123,8 @@ void offers_advance(struct store *store, uint64_t now_ns)
     enum tier tier = disk_has_live_drive(&store->disk) ? TIER_DISK : TIER_RAM;
     struct occupancy occupancy = store_occupancy(store);
     uint64_t margin_bytes = occupancy.capacity_bytes[tier] / MARGIN_DIVISOR;
-    uint64_t free_bytes = occupancy.capacity_bytes[tier] - MIN(occupancy.capacity_bytes[tier], occupancy.used_bytes[tier]);
+    uint64_t free_bytes = occupancy.capacity_bytes[tier] -
+                          MIN(occupancy.capacity_bytes[tier], occupancy.used_bytes[tier]);
     uint64_t most_owed_pages = (margin_bytes - MIN(margin_bytes, free_bytes)) / PAGE_BYTES;
     if (store->original_pages - cluster->offered_up_to_pages > most_owed_pages) {
         cluster->offered_up_to_pages = store->original_pages - most_owed_pages;

@@ -105,7 +105,8 @@ static bool reserve(struct store *store, struct part *part, struct message *repl
         BUFFER_PUSH(&body, part->request);
         buffer_append(&body, items.data, items.size);
         buffer_append(&body, reply->rest, reply->rest_bytes);
-        struct message message = {{.type = MESSAGE_RESERVE, .id = RESERVE_ID}, body.data, body.size};
+        struct message message = {
+            {.type = MESSAGE_RESERVE, .id = RESERVE_ID}, body.data, body.size};
         is_sound = !body.failed && handle_reserve(store, &part->session, &message);
     }
     buffer_free(&items);
@@ -185,16 +186,17 @@ static bool has_become_popular(struct cluster *cluster, const kvf_digest *key)
 static void publish(struct store *store, struct part *part)
 {
     const struct shard_run *runs = part->runs.data;
-    for (size_t i = 0; i < BUFFER_COUNT(part->runs, struct shard_run) && part->pieces.size > 0; i++) {
+    for (size_t i = 0; i < BUFFER_COUNT(part->runs, struct shard_run) && part->pieces.size > 0;
+         i++) {
         struct chunk *chunk = index_find(&store->index, &runs[i].key);
-        if (chunk && runs[i].counted_tokens > 0 && has_become_popular(store->cluster, &chunk->key)) {
+        if (chunk && runs[i].counted_tokens > 0 &&
+            has_become_popular(store->cluster, &chunk->key)) {
             chunk->is_copy = false;
         }
     }
     static const kvf_digest supersedes_none;
-    struct message message = {{.type = MESSAGE_PUBLISH, .id = RESERVE_ID},
-                              supersedes_none.bytes,
-                              sizeof supersedes_none};
+    struct message message = {
+        {.type = MESSAGE_PUBLISH, .id = RESERVE_ID}, supersedes_none.bytes, sizeof supersedes_none};
     buffer_clear(&part->session.output);
     handle_publish(store, &part->session, &message);
     const struct frame *reply = part->session.output.data;

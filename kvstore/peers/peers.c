@@ -287,7 +287,8 @@ static uint64_t try_to_connect(struct cluster *cluster, struct peer *peer, uint6
 static uint64_t serve_link(struct store *store, struct peer *peer, uint64_t now_ns)
 {
     struct cluster *cluster = store->cluster;
-    uint64_t calls_ns = TAILQ_EMPTY(&peer->calls) ? NO_DEADLINE : peer->heard_ns + cluster->stall_ns;
+    uint64_t calls_ns =
+        TAILQ_EMPTY(&peer->calls) ? NO_DEADLINE : peer->heard_ns + cluster->stall_ns;
     uint64_t reads_ns = peer->read_count == 0 ? NO_DEADLINE : peer->read_ns + cluster->stall_ns;
     hints_flush(peer);
     if (now_ns >= reads_ns) {

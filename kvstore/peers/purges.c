@@ -170,7 +170,8 @@ uint64_t purges_deadline(const struct cluster *cluster)
     uint64_t deadline_ns = NO_DEADLINE;
     const struct purge *purge;
     LIST_FOREACH(purge, &cluster->purges, link) {
-        deadline_ns = purge->barrier.output.size > 0 ? MIN(deadline_ns, purge->deadline_ns) : deadline_ns;
+        deadline_ns =
+            purge->barrier.output.size > 0 ? MIN(deadline_ns, purge->deadline_ns) : deadline_ns;
     }
     return deadline_ns;
 }

@@ -59,8 +59,8 @@ json_t *cluster_json(struct store *store)
             json_array_insert_new(peers, 0, peer_json(peer));
         }
     }
-    return json_pack("{so sI sI so* so}", "address", text_json(transport_address(cluster->transport)),
-                     "peers_up", up_count, "directory_hints",
-                     (json_int_t)cluster->directory.hint_count, "etcd_up",
+    return json_pack("{so sI sI so* so}", "address",
+                     text_json(transport_address(cluster->transport)), "peers_up", up_count,
+                     "directory_hints", (json_int_t)cluster->directory.hint_count, "etcd_up",
                      cluster->membership ? json_boolean(has_etcd(cluster)) : NULL, "peers", peers);
 }

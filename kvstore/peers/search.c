@@ -71,7 +71,8 @@ void search_start(struct store *store, struct search *search)
     const struct sought *keys = search->keys.data;
     uint32_t count = (uint32_t)BUFFER_COUNT(search->keys, struct sought);
     for (uint32_t first = 0, end = 1; first < count; first = end++) {
-        while (end < count && keys[end].anchor == keys[first].anchor && end - first < MAX_LOCATE_KEYS) {
+        while (end < count && keys[end].anchor == keys[first].anchor &&
+               end - first < MAX_LOCATE_KEYS) {
             end++;
         }
         ask_home(store, search, first, end - first);
@@ -101,7 +102,8 @@ void search_end(struct cluster *cluster, struct search *search)
 
 void searches_finish(struct store *store, uint64_t now_ns)
 {
-    for (struct search *search = LIST_FIRST(&store->cluster->searches), *next; search; search = next) {
+    for (struct search *search = LIST_FIRST(&store->cluster->searches), *next; search;
+         search = next) {
         next = LIST_NEXT(search, link);
         if (search->call_count == 0 || now_ns >= search->deadline_ns) {
             store->counters.peer_timeouts += search->call_count;
@@ -155,7 +157,8 @@ static void on_looked_up(struct store *store, struct search *search)
     }
     struct peer_states peers = {lookup->first_key, (uint32_t)BUFFER_COUNT(covered, uint16_t),
                                 covered.data, &search->tails};
-    lookup_answer(store, lookup->session, lookup->id, lookup->body.data, &peers, lookup->started_ns);
+    lookup_answer(store, lookup->session, lookup->id, lookup->body.data, &peers,
+                  lookup->started_ns);
     buffer_free(&covered);
     lookup_free(store->cluster, lookup);
 }
@@ -197,7 +200,8 @@ bool cluster_look_up(struct store *store, struct session *session, const struct 
 
 void lookups_forget(struct store *store, const struct session *session)
 {
-    for (struct lookup *lookup = LIST_FIRST(&store->cluster->lookups), *next; lookup; lookup = next) {
+    for (struct lookup *lookup = LIST_FIRST(&store->cluster->lookups), *next; lookup;
+         lookup = next) {
         next = LIST_NEXT(lookup, link);
         if (lookup->session == session) {
             lookup_free(store->cluster, lookup);

@@ -37,7 +37,7 @@ struct peer {
     char remark[REMARK_BYTES]; // its lane, or why it is down
     bool is_listed;            // by --peers or etcd; any other has come as a guest
     bool is_up;
-    bool is_alias; // of this node, or of a peer that we reach under another address
+    bool is_alias;   // of this node, or of a peer that we reach under another address
     link_id link_id; // 0 between tries
     uint64_t node_id;
     struct peer_status status;
@@ -61,8 +61,8 @@ struct guest {
     LIST_ENTRY(guest) link;
     link_id link_id;
     uint64_t node_id;
-bool has_hints;
-char address[TRANSPORT_ADDRESS_BYTES];
+    bool has_hints;
+    char address[TRANSPORT_ADDRESS_BYTES];
 };
 
 struct cluster {

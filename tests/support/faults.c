@@ -102,7 +102,8 @@ static void let_reads_go(struct transport *transport, link_id link)
     for (size_t i = 0; i < BUFFER_COUNT(stalled_reads, *reads); i++) {
         if (reads[i].link != 0 && (link == 0 || reads[i].link == link)) {
             size_t count = BUFFER_COUNT(reads[i].pieces, struct transport_piece);
-            ASSERT(__real_transport_read(transport, reads[i].link, reads[i].pieces.data, count, reads[i].tag) == KVF_OK);
+            ASSERT(__real_transport_read(transport, reads[i].link, reads[i].pieces.data, count,
+                                         reads[i].tag) == KVF_OK);
             buffer_free(&reads[i].pieces);
             reads[i].link = 0;
             faults->stalled_count--;
@@ -110,7 +111,9 @@ static void let_reads_go(struct transport *transport, link_id link)
     }
 }
 
-kvf_status __wrap_transport_read(struct transport *transport, link_id link, const struct transport_piece *pieces, size_t piece_count, uint64_t tag)
+kvf_status __wrap_transport_read(struct transport *transport, link_id link,
+                                 const struct transport_piece *pieces, size_t piece_count,
+                                 uint64_t tag)
 {
     if (!faults->stall_peer_reads) {
         return __real_transport_read(transport, link, pieces, piece_count, tag);

@@ -14,8 +14,9 @@ struct faults {
     atomic_bool short_writes;  // a write takes one page, and the rest of it is a write of its own
     atomic_bool stall_writes;  // until this is cleared
     atomic_bool stall_reads;
-    atomic_bool stall_peer_reads; // until this is cleared and the store wakes, or their link is dropped
-atomic_int stalled_count; // calls that are waiting now
+    atomic_bool
+        stall_peer_reads;     // until this is cleared and the store wakes, or their link is dropped
+    atomic_int stalled_count; // calls that are waiting now
 };
 
 #endif

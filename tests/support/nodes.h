@@ -39,6 +39,7 @@ void await_match(size_t index, const struct text *text, uint32_t token_count);
 
 // The teardown for a test with nodes. Nothing may be left pinned on any.
 int tear_down_nodes(void **state);
-#define NODES_TEST(function) cmocka_unit_test_setup_teardown(function, set_up_world, tear_down_nodes)
+#define NODES_TEST(function)                                                                       \
+    cmocka_unit_test_setup_teardown(function, set_up_world, tear_down_nodes)
 
 #endif
