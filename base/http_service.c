@@ -34,6 +34,7 @@ struct http_service {
     struct http_server *server;
     struct timeval idle_timeout;
     size_t exchange_count;
+    bool is_writing_piece;
     LIST_HEAD(, lingerer) lingerers;
 };
 
@@ -129,7 +130,7 @@ static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *ch
     struct http_service *service = argument;
     char page[MAX_ERROR_PAGE_BYTES];
     size_t size = evbuffer_get_length(output);
-    if (change->n_added < strlen(end) || size >= sizeof page) {
+    if (service->is_writing_piece || change->n_added < strlen(end) || size >= sizeof page) {
         return;
     }
     // Unlike copying, this works on a buffer whose start is frozen.
@@ -241,6 +242,7 @@ kvf_status http_service_open(struct event_base *events, const struct http_servic
     evhttp_set_gencb(http, on_request, service);
     evhttp_set_bevcb(http, make_stream, service);
     evhttp_set_allowed_methods(http, UINT16_MAX);
+    evhttp_set_default_content_type(http, NULL);
     evhttp_set_max_body_size(http, (ev_ssize_t)MIN(params->max_body_bytes, EV_SSIZE_MAX));
     evhttp_set_timeout_tv(http, &service->idle_timeout);
     *opened = service;
@@ -304,14 +306,19 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
 
 void exchange_begin(struct exchange *exchange, const char *content_type)
 {
+    exchange_add_header(exchange, "Content-Type", content_type);
+    exchange_begin_as(exchange, HTTP_OK, NULL);
+}
+
+void exchange_begin_as(struct exchange *exchange, int status, const char *reason)
+{
     // To HTTP/1.0 with keep-alive evhttp would announce an empty body. HTTP/1.1 needs no such word.
     struct evkeyvalq *asked = evhttp_request_get_input_headers(exchange->request);
     const char *wish = evhttp_find_header(asked, "Connection");
     if (wish && strcasecmp(wish, "close") != 0) {
         evhttp_remove_header(asked, "Connection");
     }
-    exchange_add_header(exchange, "Content-Type", content_type);
-    evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
+    evhttp_send_reply_start(exchange->request, status, reason);
 }
 
 static void on_sent(struct evhttp_connection *connection, void *argument)
@@ -329,7 +336,9 @@ bool exchange_write(struct exchange *exchange, const void *bytes, size_t size_by
     if (evbuffer_add(piece, bytes, size_bytes) != 0) {
         return false;
     }
+    exchange->service->is_writing_piece = true; // which may look like an error page of evhttp's
     evhttp_send_reply_chunk_with_cb(exchange->request, piece, on_sent, exchange);
+    exchange->service->is_writing_piece = false;
     return true;
 }
 
@@ -343,4 +352,36 @@ void exchange_end(struct exchange *exchange)
 {
     exchange->watcher = (struct exchange_watcher){0};
     evhttp_send_reply_end(exchange->request);
+}
+
+static void close_connection(struct bufferevent *stream, void *connection)
+{
+    (void)stream;
+    evhttp_connection_free(connection);
+}
+
+static void reset_connection(struct bufferevent *stream, void *connection)
+{
+    // This resets at once. SO_LINGER would come too late, after evhttp's shutdown().
+    struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
+    (void)connect(bufferevent_getfd(stream), &nowhere, sizeof nowhere);
+    evhttp_connection_free(connection);
+}
+
+void exchange_break_off(struct exchange *exchange)
+{
+    // Without chunks or a length, as for HTTP/1.0, a plain close would mean "complete".
+    const struct evkeyvalq *sent = evhttp_request_get_output_headers(exchange->request);
+    bool is_framed =
+        evhttp_find_header(sent, "Transfer-Encoding") || evhttp_find_header(sent, "Content-Length");
+    bufferevent_data_cb finish = is_framed ? close_connection : reset_connection;
+    struct bufferevent *stream = evhttp_connection_get_bufferevent(exchange->connection);
+    exchange->watcher = (struct exchange_watcher){0};
+    if (exchange_unsent_bytes(exchange) == 0) {
+        finish(stream, exchange->connection);
+        return;
+    }
+    bufferevent_event_cb on_event = NULL;
+    bufferevent_getcb(stream, NULL, NULL, &on_event, NULL);
+    bufferevent_setcb(stream, NULL, finish, on_event, exchange->connection);
 }

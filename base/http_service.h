@@ -59,4 +59,11 @@ bool exchange_write(struct exchange *exchange, const void *bytes, size_t size_by
 size_t exchange_unsent_bytes(const struct exchange *exchange);
 void exchange_end(struct exchange *exchange);
 
+// As exchange_begin, with any status and only the headers that were added.
+void exchange_begin_as(struct exchange *exchange, int status, const char *reason);
+
+// In place of exchange_end: sends what was written, and closes so that the client sees it is a
+// part.
+void exchange_break_off(struct exchange *exchange);
+
 #endif

@@ -4,6 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <event2/http.h>
+
+#include "base/text.h"
 #include "engine/api/json.h"
 
 static const struct {
@@ -28,6 +31,9 @@ static const struct {
     [PROBLEM_ENGINE] = {500, "engine_failed"},
     [PROBLEM_NO_MEMORY] = {503, "out_of_memory"},
     [PROBLEM_STOPPING] = {503, "shutting_down"},
+    [PROBLEM_NO_REPLICA] = {503, "no_healthy_replica"},
+    [PROBLEM_REPLICA_FAILED] = {502, "replica_failed"},
+    [PROBLEM_REPLICA_TIMEOUT] = {504, "replica_timeout"},
 };
 
 void problem_set(struct problem *problem, enum problem_kind kind, const char *param,
@@ -51,6 +57,20 @@ void problem_set(struct problem *problem, enum problem_kind kind, const char *pa
 void problem_set_no_memory(struct problem *problem)
 {
     problem_set(problem, PROBLEM_NO_MEMORY, NULL, "the server is out of memory");
+}
+
+void problem_set_refusal(struct problem *problem, int status, uint64_t max_body_bytes)
+{
+    if (status == HTTP_ENTITYTOOLARGE) {
+        problem_set(problem, PROBLEM_TOO_LARGE, NULL,
+                    "the body is larger than %s (--max-body-size), or its chunks are malformed",
+                    format_size(max_body_bytes).text);
+    } else if (status == HTTP_SERVUNAVAIL) {
+        problem_set_no_memory(problem);
+    } else {
+        problem_set(problem, PROBLEM_BAD_HTTP, NULL,
+                    "the request line or a header is malformed, unsupported or too long");
+    }
 }
 
 int problem_status(const struct problem *problem)

@@ -24,6 +24,9 @@ enum problem_kind {
     PROBLEM_ENGINE,
     PROBLEM_NO_MEMORY,
     PROBLEM_STOPPING,
+    PROBLEM_NO_REPLICA,
+    PROBLEM_REPLICA_FAILED,
+    PROBLEM_REPLICA_TIMEOUT,
 };
 
 // Starts as {0}, and keeps the first thing that went wrong: read on, and check `kind` once.
@@ -38,6 +41,9 @@ PRINTF_LIKE(4)
 void problem_set(struct problem *problem, enum problem_kind kind, const char *param,
                  const char *format, ...);
 void problem_set_no_memory(struct problem *problem);
+
+// For a request that the HTTP service itself has refused with `status`.
+void problem_set_refusal(struct problem *problem, int status, uint64_t max_body_bytes);
 
 int problem_status(const struct problem *problem);
 

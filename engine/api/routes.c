@@ -6,7 +6,6 @@
 #include <openssl/crypto.h>
 
 #include "base/digest.h"
-#include "base/text.h"
 #include "engine/api/call.h"
 #include "engine/api/replies.h"
 
@@ -188,16 +187,7 @@ void explain_refusal(int status, struct buffer *json, void *context)
 {
     struct api *api = context;
     struct problem problem = {0};
-    if (status == HTTP_ENTITYTOOLARGE) {
-        problem_set(&problem, PROBLEM_TOO_LARGE, NULL,
-                    "the body is larger than %s (--max-body-size), or its chunks are malformed",
-                    format_size(api->params->max_body_bytes).text);
-    } else if (status == HTTP_SERVUNAVAIL) {
-        problem_set_no_memory(&problem);
-    } else {
-        problem_set(&problem, PROBLEM_BAD_HTTP, NULL,
-                    "the request line or a header is malformed, unsupported or too long");
-    }
+    problem_set_refusal(&problem, status, api->params->max_body_bytes);
     api->status_counts[status > 0 && status < STATUS_LIMIT ? status : HTTP_BADREQUEST]++;
     problem_write(&problem, json);
 }
