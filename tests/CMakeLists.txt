@@ -48,3 +48,5 @@ target_sources(test_scheduler PRIVATE support/toy_engine.c)
 set_tests_properties(model_kernels_cpu model_kernels_steps PROPERTIES LABELS threaded)
 target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
 target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)
+target_sources(test_route_choice PRIVATE ${PROJECT_SOURCE_DIR}/tools/route/chooser.c
+                                         ${PROJECT_SOURCE_DIR}/tools/route/prefixes.c)

@@ -17,6 +17,7 @@ struct command {
 
 extern const struct command store_command;
 extern const struct command serve_command;
+extern const struct command route_command;
 extern const struct command stat_command;
 extern const struct command purge_command;
 extern const struct command check_command;

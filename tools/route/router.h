@@ -1,0 +1,24 @@
+// `kvferry route`: an OpenAI-compatible proxy that picks a replica by prefix and load.
+#ifndef KVFERRY_TOOLS_ROUTE_ROUTER_H
+#define KVFERRY_TOOLS_ROUTE_ROUTER_H
+
+#include "base/buffer.h"
+#include "kvferry.h"
+
+struct router_params {
+    const char *address;    // as http_open takes it
+    struct buffer replicas; // of struct origin
+    uint64_t max_body_bytes;
+    uint64_t prefix_memory_bytes;
+    uint32_t retry_count; // at most MAX_RETRIES
+    uint32_t replica_timeout_ms;
+    uint32_t health_interval_ms;
+    uint32_t health_timeout_ms;
+    uint32_t dns_interval_ms;
+    uint32_t drain_timeout_ms;
+};
+
+// Serves until SIGTERM or SIGINT, and then drains. SIGPIPE must be ignored.
+kvf_status router_serve(const struct router_params *params);
+
+#endif

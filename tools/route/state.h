@@ -1,0 +1,24 @@
+// What the router's files share. It belongs to the event loop's thread.
+#ifndef KVFERRY_TOOLS_ROUTE_STATE_H
+#define KVFERRY_TOOLS_ROUTE_STATE_H
+
+#include "base/http_service.h"
+#include "engine/api/workers.h"
+#include "tools/route/fleet.h"
+#include "tools/route/router.h"
+
+struct router {
+    const struct router_params *params;
+    struct http_service *service;
+    struct transfers *transfers;
+    struct workers *workers;
+    struct fleet *fleet;
+    LIST_HEAD(, forward) forwards;
+    bool is_draining;
+
+    uint64_t status_counts[UPSTREAM_STATUS_LIMIT];
+    uint64_t retry_count;
+    uint64_t broken_count;
+};
+
+#endif
