@@ -1,0 +1,113 @@
+"""deploy/ names only flags and metrics that exist."""
+
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+import yaml
+
+import kvferry
+from serving import Server
+from support import DEADLINE_S, eventually
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+FLAG = r"(?<![\w-])--[a-z][a-z-]*"
+TINY_MODEL = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+    "max_position_embeddings": 64,
+    "vocab_size": 64,
+}
+
+
+def flags_of(command):
+    usage = subprocess.check_output([kvferry.command_path(), command, "--help"], text=True)
+    return set(re.findall(rf"^  ({FLAG})", usage, re.MULTILINE))
+
+
+def pod_running(command):
+    pods = [
+        document["spec"]["template"]["spec"]
+        for path in DEPLOY.glob("kubernetes/base/*.yaml")
+        for document in yaml.safe_load_all(path.read_text())
+        if "template" in document.get("spec", {})
+    ]
+    (pod,) = [pod for pod in pods if pod["containers"][0]["command"] == ["kvferry", command]]
+    return pod
+
+
+@pytest.mark.parametrize("command", ["store", "serve", "route"])
+def test_flags_exist(command):
+    pod = pod_running(command)
+    assert {word.split("=")[0] for word in pod["containers"][0]["args"]} <= flags_of(command)
+    assert pod["enableServiceLinks"] is False, "their variables would be read as flags"
+
+
+def test_the_stores_flags_in_patches_and_alerts_exist():
+    paths = [*DEPLOY.glob("kubernetes/rdma/*.yaml"), DEPLOY / "prometheus/alerts.yaml"]
+    named = {flag for path in paths for flag in re.findall(FLAG, path.read_text())}
+    assert named
+    assert named <= flags_of("store")
+
+
+def scrape(log, port_pattern, *arguments):
+    """Starts a command, and returns its /metrics."""
+    with open(log, "w") as file:
+        process = subprocess.Popen([kvferry.command_path(), *map(str, arguments)], stderr=file)
+
+    def find_port():
+        assert process.poll() is None, log.read_text()
+        return re.search(port_pattern, log.read_text())
+
+    try:
+        eventually(find_port)
+        url = f"http://127.0.0.1:{find_port()[1]}/metrics"
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(url, timeout=DEADLINE_S) as answer:
+            return answer.read().decode()
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def exported(folder):
+    """The metrics of a store in a cluster, an engine and a router."""
+    (folder / "config.json").write_text(json.dumps(TINY_MODEL))
+    with contextlib.closing(socket.socket()) as absent_etcd:
+        absent_etcd.bind(("127.0.0.1", 0))
+        flags = ["--socket", folder / "socket", "--ram", "4MiB", "--metrics", "0"]
+        flags += ["--listen", "127.0.0.1:0"]
+        flags += ["--etcd", f"http://127.0.0.1:{absent_etcd.getsockname()[1]}"]
+        text = scrape(folder / "log", r"metrics are on port (\d+)\s", "store", *flags)
+    with Server(folder, "--seeded-weights", "--no-tokenizer", "--no-store") as engine:
+        flags = ["--port", "0", "--replicas", engine.url]
+        text += scrape(folder / "log", r"routing on \S+:(\d+)\s", "route", *flags)
+        return text + engine.request("/metrics")[1]
+
+
+def queries():
+    groups = yaml.safe_load((DEPLOY / "prometheus/alerts.yaml").read_text())["groups"]
+    dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
+    yield from (rule["expr"] for group in groups for rule in group["rules"])
+    yield from (each["expr"] for panel in dashboard["panels"] for each in panel.get("targets", []))
+    yield from (variable["query"] for variable in dashboard["templating"]["list"])
+
+
+def test_metrics_and_the_labels_that_queries_select_are_exported(exported):
+    names = set(re.findall(r"^(?:# TYPE )?(kvferry_\w+)", exported, re.MULTILINE))
+    selectors = re.findall(r"(kvferry_\w+)(\{.*?\})?", "\n".join(queries()))
+    assert selectors
+    for name, labels in selectors:
+        assert name in names
+        for label in re.findall(r'\w+="[^"]*"', labels):
+            assert re.search(rf"^{name}\{{.*{re.escape(label)}", exported, re.MULTILINE), name
