@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "transport/bulk.h"
-#include "transport/signals.h"
+#include "transport/manners.h"
 
 static void on_stirred(evutil_socket_t fd, short what, void *argument)
 {

@@ -11,7 +11,7 @@
 #include "transport/bulk.h"
 
 enum {
-    SETUP_SECONDS = 4,
+    SETUP_SECONDS = 3,
     MAX_UNSENT_BYTES = 64 << 20,
     KEEPALIVE_IDLE_SECONDS = 5,
     KEEPALIVE_INTERVAL_SECONDS = 1,

@@ -6,18 +6,9 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "transport/handshake.h"
-#include "transport/signals.h"
+#include "transport/manners.h"
 
 static const struct backend_host host = {set_last_error, log_line};
-
-kvf_status backend_load(const char *name, const struct backend **backend)
-{
-    struct saved_signals signals;
-    signals_save(&signals);
-    kvf_status status = module_load(name, (const void **)backend);
-    signals_restore(&signals);
-    return status;
-}
 
 static kvf_status choose_backend(struct rails *rails, const char *wanted)
 {
@@ -27,7 +18,8 @@ static kvf_status choose_backend(struct rails *rails, const char *wanted)
         if (wanted && strcmp(wanted, names[i]) != 0) {
             continue;
         }
-        if (backend_load(names[i], &rails->backend) == KVF_OK) {
+        bool uses_rdma = rails->cards.count > 0 && rails->cards.items[0].kind == CARD_RDMA;
+        if (backend_load(names[i], uses_rdma, &rails->backend) == KVF_OK) {
             rails->backend_name = names[i];
             return KVF_OK;
         }
@@ -77,13 +69,12 @@ kvf_status rails_open(struct rails *rails, const struct transport_params *params
             return FAIL(KVF_INVALID, "TCP is refused, and %s is not an RDMA card",
                         cards->items[0].name);
         }
+    } else if (!stays_local || params->refuses_tcp) {
+        cards_find_rdma(cards);
     }
     TRY(choose_backend(rails, params->backend));
     if (params->devices) {
         return open_cards(rails, params);
-    }
-    if (!stays_local || params->refuses_tcp) {
-        cards_find_rdma(cards);
     }
     if (cards->count > 0) {
         kvf_status status = open_cards(rails, params);

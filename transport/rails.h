@@ -11,9 +11,6 @@ struct rails {
     struct rail *items[MAX_CARDS]; // one for each card
 };
 
-// Loads a back end's module, and leaves the signal handlers as they were.
-kvf_status backend_load(const char *name, const struct backend **backend);
-
 // `listening` hints at the card for TCP. `stays_local` keeps the libraries' own ports on loopback,
 // unless the caller names the devices.
 kvf_status rails_open(struct rails *rails, const struct transport_params *params,

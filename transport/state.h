@@ -84,10 +84,10 @@ struct transport {
     char *key_file;
     uint8_t *memory;
     uint64_t memory_bytes;
+    pthread_t thread;
     int owner_wakeup_fd;
     int wakeup_fd;
     int listener_fd;
-    pthread_t thread;
     bool has_thread;
 
     pthread_mutex_t lock;
@@ -102,12 +102,12 @@ struct transport {
     struct rails rails;
     struct cluster_keys keys;
     bool key_file_is_bad;
+    bool has_stopped;
     struct event_base *events;
     struct event *woken;
     struct event *knocked;
     struct event *pause_over;
     TAILQ_HEAD(, link) tended; // oldest first
-    bool has_stopped;
     struct {
         uint64_t name_hash;
         uint64_t reason_hash;

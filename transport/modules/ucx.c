@@ -15,7 +15,7 @@
 enum {
     // A sender hears that a slice has arrived a little after the reader has asked for the next.
     MAX_REQUESTS = 4 * MAX_SLICES,
-    MAX_CLOSING_ROUNDS = 1000,
+    QUIET_ROUNDS = 16,
 };
 
 struct rail {
@@ -76,29 +76,34 @@ static void take_over_log(void)
     ucs_log_push_handler(forward_log);
 }
 
+enum firmness {
+    FIXED,
+    DEFAULT, // yields to the same variable in the environment
+};
+
 static const struct setting {
     enum card_kind kind;
+    enum firmness firmness;
     const char *prefix; // of its transport
     const char *name;
     const char *value;
-    bool yields; // to the same variable in the environment
 } settings[] = {
-    {CARD_TCP, "", "TLS", "tcp", false},
-    {CARD_TCP, "", "RCACHE_ENABLE", "n", true}, // it would hook mmap and malloc
-    {CARD_TCP, "", "RNDV_THRESH", "64k", true},
-    {CARD_TCP, "TCP_", "CONN_NB", "y", false},
-    {CARD_TCP, "TCP_", "TX_SEG_SIZE", "256k", true},
-    {CARD_TCP, "TCP_", "RX_SEG_SIZE", "256k", true},
+    {CARD_TCP, FIXED, "", "TLS", "tcp"},
+    {CARD_TCP, DEFAULT, "", "RCACHE_ENABLE", "n"}, // it needs memory hooks
+    {CARD_TCP, DEFAULT, "", "RNDV_THRESH", "64k"},
+    {CARD_TCP, FIXED, "TCP_", "CONN_NB", "y"},
+    {CARD_TCP, DEFAULT, "TCP_", "TX_SEG_SIZE", "256k"},
+    {CARD_TCP, DEFAULT, "TCP_", "RX_SEG_SIZE", "256k"},
 
     // The reader copies. Were the sender to, it could wake from a freeze and write late.
-    {CARD_SHARED_MEMORY, "", "TLS", "posix,cma", false},
-    {CARD_SHARED_MEMORY, "", "RNDV_SCHEME", "get_zcopy", false},
-    {CARD_SHARED_MEMORY, "", "RCACHE_ENABLE", "n", true},
-    {CARD_SHARED_MEMORY, "", "RNDV_THRESH", "16k", true},
-    {CARD_SHARED_MEMORY, "POSIX_", "ERROR_HANDLING", "y", false},
-    {CARD_SHARED_MEMORY, "CMA_", "MEMORY_INVALIDATE", "y", false},
+    {CARD_SHARED_MEMORY, FIXED, "", "TLS", "posix,cma"},
+    {CARD_SHARED_MEMORY, FIXED, "", "RNDV_SCHEME", "get_zcopy"},
+    {CARD_SHARED_MEMORY, DEFAULT, "", "RCACHE_ENABLE", "n"},
+    {CARD_SHARED_MEMORY, DEFAULT, "", "RNDV_THRESH", "16k"},
+    {CARD_SHARED_MEMORY, FIXED, "", "MM_ERROR_HANDLING", "y"},
+    {CARD_SHARED_MEMORY, FIXED, "CMA_", "MEMORY_INVALIDATE", "y"},
 
-    {CARD_RDMA, "", "TLS", "ib", true},
+    {CARD_RDMA, DEFAULT, "", "TLS", "ib"},
 };
 
 static kvf_status configure(ucp_config_t *config, const struct card *card)
@@ -112,7 +117,7 @@ static kvf_status configure(ucp_config_t *config, const struct card *card)
     for (const struct setting *at = settings; at < settings + COUNT_OF(settings); at++) {
         char variable[64];
         snprintf(variable, sizeof variable, "UCX_%s%s", at->prefix, at->name);
-        if (at->kind == card->kind && !(at->yields && getenv(variable))) {
+        if (at->kind == card->kind && (at->firmness == FIXED || !getenv(variable))) {
             const char *name = takes_prefix ? variable + strlen("UCX_") : at->name;
             TRY(check(ucp_config_modify(config, name, at->value), "take a setting"));
         }
@@ -191,8 +196,12 @@ static kvf_status open_channel(struct rail *rail, struct channel **result,
         .pace = PACE_WAKES,
         .is_one_sided = rail->params.acts_as_rdma,
         .max_slice_bytes = 4 * MIB,
-        .window_bytes = 32 * MIB,
+        .window_bytes = rail->params.card.kind == CARD_SHARED_MEMORY ? 8 * MIB : 32 * MIB,
     };
+    if (rail->params.acts_as_rdma && rail->params.card.kind == CARD_TCP) {
+        // UCX 1.13 aborts if a connection breaks while answers to emulated reads are queued.
+        facts->max_slice_bytes = facts->window_bytes = 128 * KIB;
+    }
     ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                   .thread_mode = UCS_THREAD_MODE_SINGLE};
     TRY(check(ucp_worker_create(rail->context, &params, &channel->worker), "make a worker"));
@@ -325,13 +334,9 @@ static void abandon_requests(struct channel *channel)
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                   .flags = UCP_EP_CLOSE_FLAG_FORCE};
     ucs_status_ptr_t closing = ucp_ep_close_nbx(channel->endpoint, &params);
-    for (int round = 0; round < MAX_CLOSING_ROUNDS; round++) {
-        collect(channel);
-        if (channel->request_count == 0 &&
-            (!UCS_PTR_IS_PTR(closing) || ucp_request_check_status(closing) != UCS_INPROGRESS)) {
-            break;
-        }
-        ucp_worker_progress(channel->worker);
+    // UCX aborts if a worker is destroyed with copies from shared memory still queued.
+    for (int quiet_rounds = 0; quiet_rounds < QUIET_ROUNDS;) {
+        quiet_rounds = ucp_worker_progress(channel->worker) > 0 ? 0 : quiet_rounds + 1;
     }
     if (UCS_PTR_IS_PTR(closing)) {
         ucp_request_free(closing);
