@@ -50,3 +50,5 @@ target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
 target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)
 target_sources(test_route_choice PRIVATE ${PROJECT_SOURCE_DIR}/tools/route/chooser.c
                                          ${PROJECT_SOURCE_DIR}/tools/route/prefixes.c)
+target_sources(test_transport PRIVATE support/transport_rig.c)
+target_sources(test_transport_handshake PRIVATE support/transport_rig.c)
