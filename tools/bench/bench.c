@@ -26,6 +26,14 @@ static const struct flag flags[] = {
     {"chunks", OPTION_COUNT, FIELD(chunk_count), "N", "in the index suite (default: 1000000)"},
     {"shards", OPTION_COUNT, FIELD(shard_count), "N", "in each of those chunks (default: 2)"},
     {"trace", OPTION_TEXT, FIELD(trace_path), "FILE", "for the peers suite, in Mooncake's format"},
+    {"bench/listen", OPTION_TEXT, FIELD(transport.listen_address), "HOST:PORT",
+     "in the transport suite: be the node that is read"},
+    {"bench/peer", OPTION_TEXT, FIELD(peer_address), "HOST:PORT", "read from that node"},
+    {"key-file", OPTION_TEXT, FIELD(transport.key_file), "FILE", "the two nodes' cluster key"},
+    {"transport", OPTION_TEXT, FIELD(transport.backend), "NAME", "only ucx, or only libfabric"},
+    {"net-devices", OPTION_TEXT, FIELD(transport.devices), "NAME,...",
+     "RDMA cards, network interfaces, or shm"},
+    {"no-tcp", OPTION_SWITCH, FIELD(transport.refuses_tcp), NULL, "fail rather than read over TCP"},
     {"json", OPTION_SWITCH, FIELD(json), NULL, "print the figures as JSON"},
     {0},
 };
@@ -35,9 +43,10 @@ static const struct suite {
     kvf_status (*run)(struct bench *bench);
     bool needs_gpu;
 } suites[] = {
-    {"gpu", bench_gpu, true},      {"gemm", bench_gemm, true},      {"host", bench_host, false},
-    {"disk", bench_disk, false},   {"lookup", bench_lookup, false}, {"index", bench_index, false},
-    {"peers", bench_peers, false},
+    {"gpu", bench_gpu, true},        {"gemm", bench_gemm, true},
+    {"host", bench_host, false},     {"disk", bench_disk, false},
+    {"lookup", bench_lookup, false}, {"index", bench_index, false},
+    {"peers", bench_peers, false},   {"transport", bench_transport, false},
 };
 
 void samples_add(struct samples *samples, double value)
@@ -186,6 +195,10 @@ static kvf_status run_bench(const char *const *arguments)
     TRY(options_parse(flags, arguments, &bench, &names));
     TRY(check_flags(&bench));
     TRY(choose_suites(&names, chosen));
+    if ((bench.transport.listen_address || bench.peer_address) &&
+        (names.count != 1 || strcmp(names.items[0], "transport") != 0)) {
+        return FAIL(KVF_INVALID, "--listen and --peer are for `kvferry bench transport` alone");
+    }
     bench.directory = path_format("%s/kvferry-bench-XXXXXX", bench.parent_directory);
     if (!mkdtemp(bench.directory.text)) {
         return FAIL(KVF_IO_ERROR, "cannot make a directory in %s: %s", bench.parent_directory,
@@ -203,9 +216,9 @@ const struct command bench_command = {
     "[SUITE...] [FLAGS]",
     "Measure this machine, each figure beside its baseline",
     flags,
-    "Suites, all by default: gpu, gemm (GEMMs beside transfers), host, disk, lookup, index, "
-    "peers.\n"
-    "Each starts a store of its own. `index` needs about 12 GiB in --dir.\n"
+    "Suites, all by default: gpu, gemm (GEMMs beside transfers), host, disk, lookup, index,\n"
+    "peers, transport. Each starts what it measures. `index` needs about 12 GiB in --dir.\n"
+    "To check a fabric, run `transport` with --listen on one machine and --peer on another.\n"
     "`kvferry bench serve --url URL` loads an OpenAI-compatible server, and has its own flags.\n",
     run_bench,
 };

@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "tools/bench/gpu_tools.h"
+#include "transport/transport.h"
 
 enum {
     MAX_RUNS_PER_FIGURE = 1000
@@ -18,8 +19,10 @@ struct bench {
     uint64_t thread_count;
     uint64_t chunk_count;
     uint64_t shard_count;
-const char *trace_path;
+    const char *trace_path;
     bool json;
+    struct transport_params transport; // what the flags say of it
+    const char *peer_address;
 
     struct path directory;       // scratch, removed at the end
     const struct gpu_tools *gpu; // NULL without a GPU
@@ -65,5 +68,6 @@ kvf_status bench_disk(struct bench *bench);
 kvf_status bench_lookup(struct bench *bench);
 kvf_status bench_index(struct bench *bench);
 kvf_status bench_peers(struct bench *bench);
+kvf_status bench_transport(struct bench *bench);
 
 #endif
