@@ -8,6 +8,7 @@ from rig import Rank
 import kvferry
 from store_fixtures import folder as folder
 from store_fixtures import store as store
+from store_fixtures import two_nodes as two_nodes
 
 
 @pytest.fixture

@@ -36,6 +36,15 @@ def test_engines_of_other_layouts_and_parallel_sizes_share_a_prefix(model, store
             assert reader.generate(PROMPT) == (tokens, STORED)
 
 
+def test_an_engine_on_another_node_hits(model, two_nodes):
+    with Engine(model, {"socket": two_nodes[0].socket}) as writer:
+        tokens, _ = writer.generate(PROMPT)
+        flush(writer)
+    with Engine(model, {"socket": two_nodes[1].socket}) as reader:
+        assert reader.generate(PROMPT) == (tokens, STORED)
+    assert two_nodes[1].stat()["hit_tokens"]["peer"] == STORED
+
+
 def test_an_embedded_store_outlives_its_engine_on_disk(model, folder):
     options = {"ram": "16MiB", "disk": folder / "disk", "disk_size": "16MiB"}
     with Engine(model, options, tp_size=2) as writer:

@@ -12,6 +12,7 @@ import checkpoints  # noqa: E402
 from engines import Engine, engine_arguments  # noqa: E402
 
 from store_fixtures import folder as folder  # noqa: E402
+from store_fixtures import two_nodes as two_nodes  # noqa: E402
 from support import Store  # noqa: E402
 
 

@@ -11,6 +11,7 @@ import kvferry
 from kvferry.transformers import PromptCache
 from kvferry.vllm import _layout
 from kvferry.vllm._identity import PORTABLE_MODEL_TYPES
+from serving import Server
 
 PROMPT = make_prompt(150)
 HIT = 144  # its whole blocks
@@ -52,6 +53,30 @@ def test_the_next_turn_finds_the_generated_tokens(start, store, checkpoint, kind
         answer = engine.answer(turn, greedy(60))
         assert answer == (reference(path, turn, 60), number and (len(turn) - 6) // 16 * 16)
         turn = turn + answer.tokens + make_prompt(5, seed=number)
+
+
+def test_an_engine_on_another_node_hits(start, two_nodes, checkpoint):
+    path = checkpoint("hybrid")
+    start(path, two_nodes[0]).answer(PROMPT)
+    engine = start(path, two_nodes[1], block_size=8, disable_log_stats=False)
+    connector = engine.scheduler.connector
+    get_sources, sources = connector.get_external_cache_hit_sources, {}
+
+    def record_sources(*arguments):
+        sources.update(get_sources(*arguments))
+        return sources
+
+    connector.get_external_cache_hit_sources = record_sources
+    assert engine.answer(PROMPT) == (reference(path, PROMPT), HIT)
+    assert sources == {"p2p": HIT}
+
+
+def test_vllm_reads_what_our_own_engine_stored(start, store, checkpoint):
+    path, prompt = checkpoint(), make_prompt(300)
+    with Server(path, "--no-tokenizer", "--store", store.socket) as server:
+        server.complete(prompt)
+    engine = start(path, store, {"chunk_tokens": kvferry.MAX_CHUNK_TOKENS})
+    assert engine.answer(prompt) == (reference(path, prompt), 288)
 
 
 def test_a_load_adds_to_what_vllm_has_itself(start, store, checkpoint):

@@ -216,8 +216,14 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[Any, int]:
-        on_disk = min(self._scheduler.disk_tokens(request), num_external_tokens)
-        sources = {CacheHitSource.HOST: num_external_tokens - on_disk, CacheHitSource.DISK: on_disk}
+        match = self._scheduler.match_of(request)
+        elsewhere = min(match.tokens - match.ram_tokens, num_external_tokens)
+        at_peers = min(match.peer_tokens, elsewhere)
+        sources = {
+            CacheHitSource.HOST: num_external_tokens - elsewhere,
+            CacheHitSource.P2P: at_peers,
+            CacheHitSource.DISK: elsewhere - at_peers,
+        }
         return {source: tokens for source, tokens in sources.items() if tokens}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:

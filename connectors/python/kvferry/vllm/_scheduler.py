@@ -102,9 +102,9 @@ class Scheduler:
     def may_load(self, request: Any) -> bool:
         return self._loads and self.lookup(request, 0) > 0
 
-    def disk_tokens(self, request: Any) -> int:
+    def match_of(self, request: Any) -> Match:
         sequence = self._sequences.get(request.request_id)
-        return sequence.match.tokens - sequence.match.ram_tokens if sequence else 0
+        return sequence.match if sequence else NO_MATCH
 
     def admit(self, request: Any, blocks: GroupBlocks, token_count: int) -> None:
         if self._first_step_since_reset is None:
