@@ -79,7 +79,9 @@ add_library(kvferry_tools OBJECT ${tool_sources})
 target_link_libraries(kvferry_tools PUBLIC kvferry_engine)
 add_executable(kvferry_command)
 set_target_properties(kvferry_command PROPERTIES OUTPUT_NAME kvferry)
-target_link_libraries(kvferry_command PRIVATE kvferry_tools)
+# Whole, so that two functions of one name are an error, and neither silently takes the other's place.
+target_link_libraries(kvferry_command PRIVATE -Wl,--whole-archive kvferry_engine kvferry_insides
+                                              -Wl,--no-whole-archive kvferry_tools)
 
 set(installed_targets kvferry kvferry_command)
 include(cmake/etcd.cmake)
