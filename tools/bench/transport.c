@@ -280,6 +280,7 @@ static kvf_status run_with(struct bench *bench, struct pool *source, struct pool
         fill(source->memory, bench->size_bytes);
     }
     if (params.listen_address) {
+        remove_tree(bench->directory.text); // only a signal ends this
         params.memory = source->memory;
         return be_peer(params, -1);
     }
