@@ -40,6 +40,7 @@ void start_node(size_t index, const char *const *flags)
 {
     setenv("UCX_NET_DEVICES", "lo", 1);
     setenv("FI_TCP_IFACE", "lo", 1);
+    setenv("FI_PROVIDER", "net,tcp", 1); // looking for the others takes long
     enter_node(index);
     struct buffer peers = {0};
     struct buffer words = {0};
