@@ -27,7 +27,7 @@ kvf_status purge_apply(struct store *store, const struct purge_rule *rules, size
         status = purge_rules_add(&fresh, &rules[i]);
         status = status == KVF_OK ? purge_rules_add(&store->purges, &rules[i]) : status;
         if (status == KVF_OK) {
-            disk_record_purge(&store->disk, &rules[i]);
+            disk_record_purge(&store->disk, purge_rules_find(&store->purges, &rules[i].target));
         }
     }
     *chunk_count = 0;
@@ -48,7 +48,8 @@ bool handle_purge(struct store *store, struct session *session, struct message *
         return false;
     }
     bool is_shared = store->cluster && !request->is_local;
-    struct purge_rule rule = {request->target, purge_next_generation(&store->purges, is_shared)};
+    uint64_t generation = purge_next_generation(&store->purges);
+    struct purge_rule rule = {request->target, generation, is_shared ? generation : 0};
     uint64_t count = 0;
     kvf_status status = purge_apply(store, &rule, 1, &count);
     if (status != KVF_OK) {

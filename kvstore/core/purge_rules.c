@@ -39,23 +39,22 @@ kvf_status purge_rules_add(struct purge_rules *rules, const struct purge_rule *r
         *kept = *rule;
     }
     kept->generation = MAX(kept->generation, rule->generation);
+    kept->shared_generation = MAX(kept->shared_generation, rule->shared_generation);
     rules->generation = MAX(rules->generation, rule->generation);
     return KVF_OK;
 }
 
 // The time of day keeps generations rising even when the drives that knew the last are absent.
-uint64_t purge_next_generation(const struct purge_rules *rules, bool is_shared)
+uint64_t purge_next_generation(const struct purge_rules *rules)
 {
     uint64_t now_us = clock_wall_us();
-    uint64_t generation = MAX(rules->generation + 1, now_us);
-    return generation + (generation % 2 != is_shared);
+    return MAX(rules->generation + 1, now_us);
 }
 
-uint64_t purge_rules_of(const struct purge_rules *rules, const kvf_digest *target)
+const struct purge_rule *purge_rules_find(const struct purge_rules *rules, const kvf_digest *target)
 {
     size_t position = 0;
-    const struct purge_rule *rule = find(rules, target, &position);
-    return rule ? rule->generation : 0;
+    return find(rules, target, &position);
 }
 
 uint64_t purge_rules_latest(const struct purge_rules *rules, const kvf_digest *namespace_id,
@@ -68,8 +67,8 @@ uint64_t purge_rules_latest(const struct purge_rules *rules, const kvf_digest *n
         {{0}}, *namespace_id, origin->salt, purge_target_of_tenant(origin->tenant)};
     uint64_t latest = 0;
     for (size_t i = 0; i < COUNT_OF(targets); i++) {
-        uint64_t generation = purge_rules_of(rules, &targets[i]);
-        latest = MAX(latest, generation);
+        const struct purge_rule *rule = purge_rules_find(rules, &targets[i]);
+        latest = rule ? MAX(latest, rule->generation) : latest;
     }
     return latest;
 }

@@ -10,6 +10,9 @@
 struct purge_rule {
     kvf_digest target;
     uint64_t generation;
+    // What the last purge of this target for the whole cluster had on the node that began it, or 0.
+    // Nodes compare rules by this, as each gives a purge a generation of its own.
+    uint64_t shared_generation;
 };
 
 struct purge_rules {
@@ -17,18 +20,13 @@ struct purge_rules {
     uint64_t generation;  // the highest
 };
 
-// A rule for the whole cluster has an odd generation.
-static inline bool purge_is_shared(const struct purge_rule *rule)
-{
-    return rule->generation % 2 == 1;
-}
+uint64_t purge_next_generation(const struct purge_rules *rules);
 
-uint64_t purge_next_generation(const struct purge_rules *rules, bool is_shared);
+// The rule with just this target, or NULL. It is valid until one is added.
+const struct purge_rule *purge_rules_find(const struct purge_rules *rules,
+                                          const kvf_digest *target);
 
-// The generation of the rule with just this target, or 0.
-uint64_t purge_rules_of(const struct purge_rules *rules, const kvf_digest *target);
-
-// Keeps the higher generation of two rules with one target.
+// Keeps the higher generations of two rules with one target.
 kvf_status purge_rules_add(struct purge_rules *rules, const struct purge_rule *rule);
 
 // The generation of the last purge that selected such a chunk, or 0.

@@ -15,7 +15,7 @@
 #include "kvstore/core/catalog.h"
 
 _Static_assert(offsetof(struct run_record, shards) == 164 && sizeof(struct recorded_shard) == 12 &&
-                   sizeof(struct namespace_shape) == 168 && sizeof(struct purge_rule) == 40,
+                   sizeof(struct namespace_shape) == 168 && sizeof(struct purge_rule) == 48,
                "records are part of the format");
 
 static const char *const table_names[RECORD_TABLES] = {"runs", "namespaces", "purges"};

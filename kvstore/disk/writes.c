@@ -162,8 +162,9 @@ static bool write_chunk(struct store *store, struct chunk *chunk, const struct c
         return true;
     }
     // After a restart it would be of no use without the parent, for which the disk had no room.
-    bool parent_was_left_out =
-        parent->covered != 0 && !parent->in_tier[TIER_DISK] && parent->queued_ns == 0;
+    // A copy is different: another node keeps it.
+    bool parent_was_left_out = parent->covered != 0 && !parent->is_copy &&
+                               !parent->in_tier[TIER_DISK] && parent->queued_ns == 0;
     if ((parent_was_left_out && chunk->space->full_groups != 0) ||
         !disk_has_live_drive(&store->disk) ||
         pages * PAGE_BYTES > store->disk.drives[0].directory.data_bytes) {

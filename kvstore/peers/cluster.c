@@ -204,7 +204,10 @@ void send_frames(struct transport *transport, link_id link, struct buffer *frame
             transport_send(transport, link, (const char *)frames->data + start, end - start);
             start = end;
         }
-        ASSERT(has_more || start == frames->size);
+        if (!has_more && start < frames->size) { // a peer has asked for more than a frame holds
+            transport_drop(transport, link);
+            break;
+        }
     }
     buffer_clear(frames);
 }

@@ -156,13 +156,15 @@ void hint_table_locate(const struct hint_table *table, uint64_t asker_id,
                        const struct locate_request *request, const uint64_t *keys,
                        struct buffer *locations)
 {
+    uint32_t tail_count = 0;
     for (uint32_t i = 0; i < request->key_count; i++) {
         uint32_t holder_count = 0;
         for (const struct entry *entry = entry_at(table, *bucket_of(table, keys[i])); entry;
              entry = entry_at(table, entry->next)) {
             bool is_tails = entry->node_id == TAILS_NODE;
             if (entry->key == keys[i] && entry->node_id != asker_id &&
-                (is_tails ? request->wants_tails : holder_count++ < MAX_HOLDERS)) {
+                (is_tails ? request->wants_tails && tail_count++ < MAX_LOCATED_TAILS
+                          : holder_count++ < MAX_HOLDERS)) {
                 struct location location = {entry->node_id, i, entry->covered,
                                             is_tails ? entry->tail_tokens : 0};
                 BUFFER_PUSH(locations, location);

@@ -11,7 +11,8 @@
 enum {
     PEER_PROTOCOL_VERSION = 1,
     MAX_LOCATE_KEYS = 1 << 15,
-    MAX_HOLDERS = 3, // named for a key
+    MAX_LOCATED_TAILS = 1 << 15, // in one answer
+    MAX_HOLDERS = 3,             // named for a key
 };
 
 // The directory knows a key by its first 8 bytes. A wrong hint costs a failed load, no more.

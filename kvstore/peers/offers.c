@@ -66,10 +66,10 @@ static void describe(const struct store *store, const struct offer *offer, struc
     BUFFER_PUSH(body, request);
     for (uint32_t i = offer->chunk_count; i-- > 0;) {
         const struct chunk *chunk = index_find(&store->index, &offer->keys[i]);
-        for (uint16_t group = 0; group < chunk->space->shape.group_count; group++) {
+        for (uint32_t group = 0; group < chunk->space->shape.group_count; group++) {
             const struct group_shape *shape = &chunk->space->shape.groups[group];
             struct shard_run run = {.key = chunk->key,
-                                    .group = group,
+                                    .group = (uint16_t)group,
                                     .head_count = shape->head_count,
                                     .layer_count = shape->layer_count,
                                     .token_count = chunk->token_count,

@@ -29,7 +29,7 @@ void purges_share(struct store *store, struct peer *peer)
     const struct purge_rule *rules = store->purges.sorted.data;
     size_t start = wire_begin(&peer->output, MESSAGE_PURGE, 0, KVF_OK);
     for (size_t i = 0; i < BUFFER_COUNT(store->purges.sorted, struct purge_rule); i++) {
-        if (purge_is_shared(&rules[i])) {
+        if (rules[i].shared_generation != 0) {
             BUFFER_PUSH(&peer->output, rules[i]);
         }
     }
@@ -39,15 +39,18 @@ void purges_share(struct store *store, struct peer *peer)
 bool purges_take(struct store *store, struct guest *guest, struct message *message)
 {
     bool is_asked = message->frame.id != 0;
-    uint64_t own_generation = store->purges.generation;
+    // It must void our stores in flight too, though the peer's clock may be behind ours.
+    uint64_t generation = purge_next_generation(&store->purges);
     struct buffer fresh = {0};
     for (const struct purge_rule *rule; (rule = MESSAGE_TAKE(message, struct purge_rule, 1));) {
-        if (is_asked || rule->generation > purge_rules_of(&store->purges, &rule->target)) {
-            // It must void our stores in flight too, though the peer's clock may be behind ours.
+        if (rule->shared_generation > INT64_MAX) { // it would leave no room for later ones
+            buffer_free(&fresh);
+            return false;
+        }
+        const struct purge_rule *known = purge_rules_find(&store->purges, &rule->target);
+        if (is_asked || !known || rule->shared_generation > known->shared_generation) {
             struct purge_rule own = *rule;
-            if (own.generation <= own_generation) {
-                own.generation = purge_next_generation(&store->purges, false);
-            }
+            own.generation = MAX(generation, rule->shared_generation);
             BUFFER_PUSH(&fresh, own);
         }
     }

@@ -1,10 +1,12 @@
 // Peers that die, freeze, stall, lie or are damaged. Each costs a miss, and none a restart.
 #include <poll.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/thread.h"
+#include "kvstore/core/purge_rules.h"
 #include "kvstore/peers/messages.h"
 #include "tests/support/nodes.h"
 #include "tests/support/raw_client.h"
@@ -152,6 +154,29 @@ static void damage_at_the_holder_fails_one_load_and_is_dropped_there_too(void **
 
 #define LAST_ID UINT64_MAX
 
+static struct transport *rogue;
+static int rogue_fd;
+
+static void open_rogue(void)
+{
+    static char memory[PAGE_BYTES];
+    rogue_fd = eventfd(0, EFD_NONBLOCK);
+    struct transport_params params = {.listen_address = "127.0.0.1:0",
+                                      .devices = "lo",
+                                      .lowest_version = PEER_PROTOCOL_VERSION,
+                                      .highest_version = PEER_PROTOCOL_VERSION,
+                                      .memory = memory,
+                                      .memory_bytes = sizeof memory,
+                                      .wakeup_fd = rogue_fd};
+    assert_ok(transport_open(&params, &rogue));
+}
+
+static void close_rogue(void)
+{
+    transport_close(rogue);
+    close(rogue_fd);
+}
+
 static bool has_last_reply(const struct transport_event *event)
 {
     struct buffer input = {.data = (void *)event->message, .size = event->message_bytes};
@@ -162,21 +187,34 @@ static bool has_last_reply(const struct transport_event *event)
 }
 
 // False if the link goes down first.
-static bool await_event(struct transport *transport, int fd, link_id link,
-                        enum transport_event_kind kind)
+static bool await_event(link_id link, enum transport_event_kind kind)
 {
     struct transport_event event;
     for (;;) {
-        while (transport_next_event(transport, &event)) {
+        while (transport_next_event(rogue, &event)) {
             bool is_awaited =
                 event.kind == kind && (kind != TRANSPORT_MESSAGE || has_last_reply(&event));
             if (event.link == link && (is_awaited || event.kind == TRANSPORT_LINK_DOWN)) {
                 return is_awaited;
             }
         }
-        assert_int_equal(poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS), 1);
-        wakeup_clear(fd);
+        assert_int_equal(poll(&(struct pollfd){rogue_fd, POLLIN, 0}, 1, PATIENCE_MS), 1);
+        wakeup_clear(rogue_fd);
     }
+}
+
+// Sends node 0 the frames and a sound request, over a new link, and frees them. Returns whether
+// that request is answered.
+static bool is_tolerated(struct buffer *frames, size_t cut_bytes)
+{
+    link_id link = transport_connect(rogue, nodes[0].address);
+    assert_true(await_event(link, TRANSPORT_LINK_UP));
+    wire_put(frames, MESSAGE_LOCATE, LAST_ID, &(struct locate_request){0}, 8);
+    transport_send(rogue, link, frames->data, frames->size - cut_bytes);
+    buffer_free(frames);
+    bool is_answered = await_event(link, TRANSPORT_MESSAGE);
+    transport_drop(rogue, link);
+    return is_answered;
 }
 
 static void malformed_messages_end_only_their_link(void **state)
@@ -185,39 +223,57 @@ static void malformed_messages_end_only_their_link(void **state)
                                      MESSAGE_RELEASE, MESSAGE_HINTS,   MESSAGE_LOCATE,
                                      MESSAGE_OFFER,   MESSAGE_SUSPECT, MESSAGE_STATUS};
     start_pair(IMPATIENT);
-    static char memory[PAGE_BYTES];
-    struct transport *transport = NULL;
-    struct transport_params params = {.listen_address = "127.0.0.1:0",
-                                      .devices = "lo",
-                                      .lowest_version = PEER_PROTOCOL_VERSION,
-                                      .highest_version = PEER_PROTOCOL_VERSION,
-                                      .memory = memory,
-                                      .memory_bytes = sizeof memory,
-                                      .wakeup_fd = eventfd(0, EFD_NONBLOCK)};
-    assert_ok(transport_open(&params, &transport));
+    open_rogue();
     uint64_t ended_count = 0;
     for (uint64_t round = 0; round < 3 * COUNT_OF(types); round++) {
-        link_id link = transport_connect(transport, nodes[0].address);
-        assert_true(await_event(transport, params.wakeup_fd, link, TRANSPORT_LINK_UP));
         uint64_t words[8];
         for (size_t i = 0; i < COUNT_OF(words); i++) {
             words[i] = mix_bits(round * 8 + i) >> (round % 2 ? 0 : 62);
         }
         struct buffer frames = {0};
         wire_put(&frames, types[round / 3], 1, words, round % 3 * 32);
-        wire_put(&frames, MESSAGE_LOCATE, LAST_ID, &(struct locate_request){0}, 8);
-        transport_send(transport, link, frames.data, frames.size - (round == 11));
-        buffer_free(&frames);
-        ended_count += !await_event(transport, params.wakeup_fd, link, TRANSPORT_MESSAGE);
-        transport_drop(transport, link);
+        ended_count += !is_tolerated(&frames, round == 11);
     }
-    transport_close(transport);
-    close(params.wakeup_fd);
+    close_rogue();
     enter_node(0);
     assert_true(ended_count > 2 * COUNT_OF(types));
     assert_int_equal(stat_of("protocol_errors", NULL), ended_count);
     await_peers(0, 1);
     expect_recovery();
+}
+
+static void a_request_cannot_draw_an_answer_too_long_to_send(void **state)
+{
+    start_node(0, NO_FLAGS);
+    open_rogue();
+    struct buffer frames = {0};
+    uint64_t parent = 1000;
+    for (uint16_t length = 1; length < 140; length++) {
+        struct hint tail = {.key = length, .parent = parent, .covered = 1, .tail_tokens = length};
+        wire_put(&frames, MESSAGE_HINTS, 0, &tail, sizeof tail);
+    }
+    size_t start = wire_begin(&frames, MESSAGE_LOCATE, 1, KVF_OK);
+    struct locate_request request = {MAX_LOCATE_KEYS, true};
+    BUFFER_PUSH(&frames, request);
+    for (size_t i = 0; i < MAX_LOCATE_KEYS; i++) {
+        BUFFER_PUSH(&frames, parent);
+    }
+    wire_end(&frames, start);
+    assert_true(is_tolerated(&frames, 0));
+    close_rogue();
+}
+
+// No later purge could be ordered after it.
+static void a_purge_of_the_last_generation_is_refused(void **state)
+{
+    start_node(0, NO_FLAGS);
+    open_rogue();
+    struct purge_rule rule;
+    memset(&rule, UINT8_MAX, sizeof rule);
+    struct buffer frames = {0};
+    wire_put(&frames, MESSAGE_PURGE, 0, &rule, sizeof rule);
+    assert_false(is_tolerated(&frames, 0));
+    close_rogue();
 }
 
 int main(int count, char **arguments)
@@ -231,6 +287,8 @@ int main(int count, char **arguments)
         NODES_TEST(a_purge_voids_a_fetch_in_flight),
         NODES_TEST(damage_at_the_holder_fails_one_load_and_is_dropped_there_too),
         NODES_TEST(malformed_messages_end_only_their_link),
+        NODES_TEST(a_request_cannot_draw_an_answer_too_long_to_send),
+        NODES_TEST(a_purge_of_the_last_generation_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -153,6 +153,44 @@ static void copies_do_not_crowd_out_what_only_one_node_has(void **state)
     assert_int_equal(restore_text(rank, other), other->length); // larger than RAM, all at once
 }
 
+static void what_is_stored_beneath_a_copy_reaches_the_disk(void **state)
+{
+    start_node(0, NO_FLAGS);
+    start_with_disk(1);
+    struct model *model = make_small_model();
+    struct text *first_turn = make_text(model, (struct text){.length = 2 * CHUNK});
+    struct text *text = make_text(model, (struct text){.length = 5 * CHUNK});
+    struct layout layout = {.max_tokens = text->length};
+    store_text(rank_on(0, model, layout), first_turn);
+    await_match(1, text, first_turn->length);
+    struct rank *rank = rank_on(1, model, layout);
+    assert_ok(load_text(rank, first_turn));
+    kvf_transfer_params second_turn = transfer_of(rank, text);
+    second_turn.first_token = first_turn->length;
+    rank_fill(rank, text);
+    assert_ok(run_store(rank, second_turn));
+    assert_ok(kvf_client_flush(world.client, PATIENCE_MS));
+    assert_int_equal(stat_of("used_bytes", "disk"), 3 * SMALL_CHUNK_BYTES);
+}
+
+// One step of the load has more shards than a client's request has runs.
+static void what_pipeline_stages_stored_is_loaded_whole_at_a_peer(void **state)
+{
+    start_nodes(2, FLAGS("--ram", "32MiB"));
+    struct model *model = make_model((struct model){
+        .chunk_tokens = CHUNK,
+        .layer_count = 2,
+        .layers = {{KVF_ATTENTION_FULL, 0, 32, {16, 16}}},
+    });
+    struct text *text = make_text(model, (struct text){.length = 17 * CHUNK});
+    struct layout stage = {.max_tokens = text->length, .layer_count = 1};
+    for (stage.first_layer = 0; stage.first_layer < 2; stage.first_layer++) {
+        store_text(rank_on(0, model, stage), text);
+    }
+    await_match(1, text, text->length);
+    assert_ok(load_text(rank_on(1, model, (struct layout){.max_tokens = text->length}), text));
+}
+
 static void a_node_with_no_engine_takes_what_another_evicts(void **state)
 {
     nodes[1].is_spare = true;
@@ -213,6 +251,7 @@ static void a_purge_reaches_every_node_and_one_that_was_away(void **state)
     assert_int_equal(purge_salt("secret", false, nodes[0].address), 10);
     signal_store(SIGKILL);
     enter_node(1);
+    assert_int_equal(purge_salt("secret", true, ""), 0); // must not displace the cluster's rule
     signal_store(SIGKILL);
 
     start_with_disk(0);
@@ -226,6 +265,33 @@ static void a_purge_reaches_every_node_and_one_that_was_away(void **state)
     await_peers(2, 2);
     await_match(2, secret, secret->length);
     assert_ok(load_text(ranks[2], secret));
+}
+
+static void a_purge_is_passed_on_by_a_node_that_knew_a_later_one(void **state)
+{
+    start_with_disk(0);
+    struct model *model = make_small_model();
+    struct text *secret = make_text(model, (struct text){.length = CHUNK, .salt = "secret"});
+    struct layout layout = {.max_tokens = CHUNK};
+    store_text(rank_on(0, model, layout), secret);
+    stop_store();
+    start_node(1, NO_FLAGS);
+    purge_salt("secret", false, nodes[0].address);
+    freeze_store();
+
+    start_node(2, NO_FLAGS);
+    purge_salt("other", true, "");
+    struct rank *rank = rank_on(2, model, layout);
+    store_text(rank, secret);
+    assert_int_equal(kill(nodes[1].store, SIGCONT), 0);
+    await_match(2, secret, 0);
+    enter_node(1);
+    signal_store(SIGKILL);
+
+    start_with_disk(0);
+    EVENTUALLY(stat_of("purged_chunks", NULL) == 1)
+        ;
+    assert_status(load_text(rank, secret), KVF_MISS);
 }
 
 int main(int count, char **arguments)
@@ -242,8 +308,11 @@ int main(int count, char **arguments)
         NODES_TEST(a_prefix_is_assembled_from_several_nodes_once_for_all_readers),
         NODES_TEST(windows_and_foreign_keys_hit_at_a_peer),
         NODES_TEST(copies_do_not_crowd_out_what_only_one_node_has),
+        NODES_TEST(what_is_stored_beneath_a_copy_reaches_the_disk),
+        NODES_TEST(what_pipeline_stages_stored_is_loaded_whole_at_a_peer),
         NODES_TEST(a_node_with_no_engine_takes_what_another_evicts),
         NODES_TEST(a_purge_reaches_every_node_and_one_that_was_away),
+        NODES_TEST(a_purge_is_passed_on_by_a_node_that_knew_a_later_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
