@@ -175,7 +175,9 @@ void scheduler_admit(struct scheduler *scheduler)
             continue;
         }
         struct sequence *worst = TAILQ_LAST(&scheduler->active, sequence_queue);
-        if (!make_room(scheduler, worst && next->priority < worst->priority)) {
+        bool may_preempt = worst && next->priority < worst->priority;
+        bool lacks_place = scheduler->active_count == scheduler->params.max_sequences;
+        if ((lacks_place && !may_preempt) || !make_room(scheduler, may_preempt)) {
             return;
         }
     }
@@ -187,8 +189,8 @@ void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
     uint32_t loaded = restored.end_token - MIN(restored.end_token, sequence->planned_count);
     if (sequence->token_count == sequence->prompt_count) {
         sequence->cached.ram += loaded - restored.disk_count - restored.peer_count;
-sequence->cached.disk += restored.disk_count;
-sequence->cached.peer += restored.peer_count;
+        sequence->cached.disk += restored.disk_count;
+        sequence->cached.peer += restored.peer_count;
     } else {
         scheduler->counts.resumed_tokens += loaded;
     }
@@ -313,7 +315,7 @@ static void count_prompt(struct scheduler_counts *counts, const struct sequence 
     counts->device_tokens += sequence->cached.device;
     counts->ram_tokens += sequence->cached.ram;
     counts->disk_tokens += sequence->cached.disk;
-counts->peer_tokens += sequence->cached.peer;
+    counts->peer_tokens += sequence->cached.peer;
 }
 
 // A draft stands if the draw before it gave the same token, so drafts never change an answer.

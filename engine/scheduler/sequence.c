@@ -139,8 +139,9 @@ uint32_t sequence_blocks_wanted(struct sequence *sequence, const struct block_po
 
 void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool)
 {
-    if (sequence->step_count > 0 && sequence->planned_count % sequence->block_tokens != 0) {
-        return; // a step is writing to the block that would be given up
+    bool is_touched = sequence->step_count > 0 || sequence->transfer_count > 0;
+    if (is_touched && sequence->planned_count % sequence->block_tokens != 0) {
+        return; // a step is writing to the block that would be given up, or a save reading it
     }
     uint32_t first = sequence->planned_count;
     int32_t block = KVF_NO_BLOCK;

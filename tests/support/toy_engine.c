@@ -1,5 +1,7 @@
 #include "tests/support/toy_engine.h"
 
+#include <string.h>
+
 #include "kernels/model/noise.h"
 #include "tests/support/harness.h"
 
@@ -33,6 +35,20 @@ static uint64_t *page_place(struct toy *toy, const struct sequence *sequence, ui
     assert_in_range(position / TOY_BLOCK_TOKENS + 1, 1, sequence->block_count);
     int32_t block = sequence->blocks[position / TOY_BLOCK_TOKENS];
     return &toy->pages[block * TOY_BLOCK_TOKENS + position % TOY_BLOCK_TOKENS];
+}
+
+static struct toy_table table_of(const struct sequence *sequence)
+{
+    struct toy_table table = {0};
+    memcpy(table.blocks, sequence->blocks, sequence->block_count * sizeof *table.blocks);
+    return table;
+}
+
+static void check_table(const struct toy_table *table, const struct sequence *sequence,
+                        uint32_t end_token)
+{
+    assert_memory_equal(table->blocks, sequence->blocks,
+                        divide_up(end_token, TOY_BLOCK_TOKENS) * sizeof *table->blocks);
 }
 
 // ---- The device, which does a step's work at the last moment ----
@@ -72,7 +88,9 @@ static void complete_step(struct toy *toy)
     const struct toy_step *previous = &toy->steps[toy->completed_count % 2];
     uint32_t tokens[TOY_MAX_JOBS][TOY_MAX_TOKENS];
     for (uint32_t i = 0; i < step->schedule.work_count; i++) {
-        write_kv(toy, &step->works[i], previous->drawn, tokens[i]);
+        const struct work *work = &step->works[i];
+        check_table(&step->tables[i], work->sequence, work->first_token + work->row_count);
+        write_kv(toy, work, previous->drawn, tokens[i]);
     }
     for (uint32_t i = 0; i < step->schedule.work_count; i++) {
         attend_and_draw(toy, &step->works[i], tokens[i], step->drawn);
@@ -84,6 +102,7 @@ static void complete_step(struct toy *toy)
 
 static void check_saved(struct toy *toy, struct toy_transfer transfer, bool keeps)
 {
+    check_table(&transfer.table, &transfer.job->sequence, transfer.end_token);
     uint64_t kv = transfer.job->salt_hash;
     for (uint32_t at = 0; at < transfer.end_token; at++) {
         kv = noise_bits(kv, transfer.job->expected[at]);
@@ -97,7 +116,7 @@ static void check_saved(struct toy *toy, struct toy_transfer transfer, bool keep
 static bool start_save(void *context, struct sequence *sequence, uint32_t end_token)
 {
     struct toy *toy = context;
-    struct toy_transfer transfer = {(struct toy_job *)sequence, end_token};
+    struct toy_transfer transfer = {(struct toy_job *)sequence, end_token, table_of(sequence)};
     check_saved(toy, transfer, false);
     BUFFER_PUSH(&toy->transfers, transfer);
     return true;
@@ -107,7 +126,7 @@ static bool start_save(void *context, struct sequence *sequence, uint32_t end_to
 static bool start_restore(void *context, struct sequence *sequence)
 {
     struct toy *toy = context;
-    struct toy_transfer transfer = {(struct toy_job *)sequence, 0};
+    struct toy_transfer transfer = {.job = (struct toy_job *)sequence};
     for (uint32_t at = sequence->planned_count; at + 1 < sequence->token_count; at++) {
         *page_place(toy, sequence, at) = 0;
     }
@@ -237,6 +256,9 @@ const struct schedule *toy_round(struct toy *toy)
     if (scheduler_can_plan(&toy->scheduler)) {
         scheduler_plan(&toy->scheduler, &step->schedule);
         check_plan(toy, &step->schedule);
+    }
+    for (uint32_t i = 0; i < step->schedule.work_count; i++) {
+        step->tables[i] = table_of(step->works[i].sequence);
     }
     bool launches = step->schedule.work_count > 0;
     toy->launched_count += launches;

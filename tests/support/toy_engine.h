@@ -29,15 +29,22 @@ struct toy_job {
     bool is_forgotten;
 };
 
+// A step or a save works on the blocks that its sequence had when it began.
+struct toy_table {
+    int32_t blocks[TOY_MAX_TOKENS / TOY_BLOCK_TOKENS];
+};
+
 struct toy_step {
     struct schedule schedule;
     struct work works[TOY_MAX_JOBS];
+    struct toy_table tables[TOY_MAX_JOBS];
     struct drawn drawn[TOY_MAX_TOKENS];
 };
 
 struct toy_transfer {
     struct toy_job *job;
     uint32_t end_token; // 0 for a restore
+    struct toy_table table;
 };
 
 struct toy {

@@ -106,6 +106,21 @@ static void a_preempted_sequence_computes_nothing_twice(void **state)
     assert_int_equal(toy.scheduler.counts.rows, 2 * 59);
 }
 
+static void nobody_is_preempted_for_blocks_that_are_on_their_way_back(void **state)
+{
+    start(12, 3, 64, true);
+    toy.scheduler.params.hooks.restore = NULL;
+    toy.delay_percent = NEVER;
+    for (uint32_t i = 0; i < 3; i++) {
+        toy_submit(&toy, i, JOB(11, 20));
+    }
+    for (int i = 0; i < 20; i++) {
+        toy_round(&toy);
+    }
+    assert_int_equal(toy.scheduler.counts.preemptions, 1);
+    finish();
+}
+
 static void others_run_while_a_sequence_waits_for_its_load(void **state)
 {
     start(16, 4, 64, true);
@@ -144,6 +159,36 @@ static void an_abort_ends_at_once_and_frees_the_blocks_when_nothing_touches_them
     assert_true(toy.scheduler.is_starved);
     finish();
     assert_int_equal(starved->finish, FINISH_LENGTH);
+}
+
+// A preempted sequence is computed again, and a step of that happens to end with its prompt.
+static void a_block_that_is_being_saved_is_not_given_up_for_a_shared_one(void **state)
+{
+    start(16, 2, 6, true);
+    toy.scheduler.params.hooks.restore = NULL;
+    toy.delay_percent = NEVER;
+    struct toy_job *resumed = toy_submit(&toy, 0, JOB(11, 2));
+    resumed->sequence.prompt_count = 6;
+    toy_round(&toy);
+    assert_int_equal(resumed->sequence.transfer_count, 1);
+    toy_submit(&toy, 0, JOB(9, 1, .priority = -1));
+    toy_round(&toy);
+    finish();
+}
+
+static void waiting_for_a_place_among_the_running_is_not_waiting_for_a_save(void **state)
+{
+    start(64, 1, 16, true);
+    toy.scheduler.params.hooks.restore = NULL;
+    toy.delay_percent = NEVER;
+    for (uint32_t i = 0; i < 3; i++) {
+        toy_submit(&toy, i, JOB(6, 1));
+    }
+    toy_round(&toy);
+    toy_round(&toy);
+    assert_int_equal(toy.scheduler.leaving_count, 2);
+    assert_false(toy.scheduler.is_starved);
+    finish();
 }
 
 static void drafts_follow_the_latest_of_the_longest_matches(void **state)
@@ -237,8 +282,11 @@ int main(int count, char **arguments)
         cmocka_unit_test(answers_to_one_prompt_compute_it_once),
         cmocka_unit_test(the_lowest_priority_goes_first_and_then_the_oldest),
         cmocka_unit_test(a_preempted_sequence_computes_nothing_twice),
+        cmocka_unit_test(nobody_is_preempted_for_blocks_that_are_on_their_way_back),
         cmocka_unit_test(others_run_while_a_sequence_waits_for_its_load),
         cmocka_unit_test(an_abort_ends_at_once_and_frees_the_blocks_when_nothing_touches_them),
+        cmocka_unit_test(a_block_that_is_being_saved_is_not_given_up_for_a_shared_one),
+        cmocka_unit_test(waiting_for_a_place_among_the_running_is_not_waiting_for_a_save),
         cmocka_unit_test(drafts_follow_the_latest_of_the_longest_matches),
         cmocka_unit_test(any_traffic_gets_the_right_answers_and_leaves_no_block),
     };
