@@ -84,6 +84,7 @@ static kvf_status scale_yarn(const struct scaling *scaling, struct rope *rope)
 static kvf_status read_scaling(const json_t *config, struct scaling *scaling, const char **type)
 {
     const json_t *old = setting(config, "rope_scaling");
+    old = json_is_object(old) && json_object_size(old) == 0 ? NULL : old;
     const json_t *settings = old ? old : setting(config, "rope_parameters");
     if (settings && !json_is_object(settings)) {
         return FAIL(KVF_CORRUPT, "%s must be an object", old ? "rope_scaling" : "rope_parameters");

@@ -6,6 +6,7 @@
 #include "engine/model/model.h"
 #include "kernels/model/noise.h"
 
+#define EMBEDDINGS "model.embed_tokens"
 #define HEAD "lm_head"
 #define SEEDED_VECTOR_SPREAD 0.1F
 
@@ -99,10 +100,15 @@ kvf_status model_load_weights(struct model *model, const struct safetensors *ten
 {
     const struct config *config = model->config;
     struct loader loader = {.model = model, .tensors = tensors};
-    struct stack table = {config->width, {{"model.embed_tokens", config->vocabulary_size}}};
+    // A tied weight may be saved under either name. With both, each serves its own purpose.
+    bool has_head = tensors && safetensors_has(tensors, HEAD ".weight");
+    bool has_only_head =
+        config->ties_embeddings && has_head && !safetensors_has(tensors, EMBEDDINGS ".weight");
+    struct stack table = {config->width,
+                          {{has_only_head ? HEAD : EMBEDDINGS, config->vocabulary_size}}};
     TRY(load(&loader, table, "weight", 0, &model->embeddings));
     model->head = model->embeddings;
-    if (!config->ties_embeddings || (tensors && safetensors_has(tensors, HEAD ".weight"))) {
+    if (!config->ties_embeddings || (has_head && !has_only_head)) {
         table.parts[0].name = HEAD;
         TRY(load(&loader, table, "weight", 0, &model->head));
     }

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -78,6 +79,28 @@ def test_float32_gives_the_same_tokens_in_a_mixed_batch(family, folder, device):
             check_greedy(model, prompt, answer)
         if "rope_parameters" in (folder / "config.json").read_text():
             write_as_transformers_4(folder)
+
+
+def leave_rope_scaling_empty(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": {}}))
+
+
+def name_the_tied_weight_as_the_head(folder):
+    path = folder / "model.safetensors"
+    weights = {name: each.clone() for name, each in safetensors.torch.load_file(path).items()}
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    safetensors.torch.save_file(weights, path)
+
+
+@pytest.mark.parametrize("rewrite", [leave_rope_scaling_empty, name_the_tied_weight_as_the_head])
+def test_what_other_tools_write_is_read_as_transformers_does(rewrite, folder, device):
+    kind, changes = FAMILIES["llama3"]
+    save_model(folder, kind, **changes)
+    rewrite(folder)
+    prompt = make_ids(100)[0].tolist()
+    with serve(folder, device) as server:
+        check_greedy(load(folder, torch.float32), prompt, server.complete(prompt))
 
 
 @pytest.mark.parametrize(
