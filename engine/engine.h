@@ -62,7 +62,7 @@ struct cached_tokens {
     uint32_t device;
     uint32_t ram;
     uint32_t disk;
-uint32_t peer;
+    uint32_t peer;
 };
 
 // A job's events come in order, and exactly one of them, the last, has a finish.

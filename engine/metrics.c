@@ -34,7 +34,7 @@ static void write_scheduler(struct buffer *out, const struct scheduler_counts *c
                    (struct sample[]){{"device", counts->device_tokens},
                                      {"ram", counts->ram_tokens},
                                      {"disk", counts->disk_tokens},
-{"peer", counts->peer_tokens},
+                                     {"peer", counts->peer_tokens},
                                      {0}});
     write_counter(out, "engine_generated_tokens_total", "Tokens of answers.",
                   counts->generated_tokens);

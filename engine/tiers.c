@@ -198,13 +198,13 @@ static struct restored end_restore(struct tiers *tiers, const struct transfer *t
         note_failure(tiers, &tiers->counts.failed_loads, "load", status);
     }
     uint32_t end = kvf_op_done_token(transfer->op);
-uint32_t loaded = end - transfer->sequence->planned_count;
-uint32_t peer_count = MIN(match->peer_tokens, loaded);
+    uint32_t loaded = end - transfer->sequence->planned_count;
+    uint32_t peer_count = MIN(match->peer_tokens, loaded);
     return (struct restored){
         .end_token = end,
         .disk_count =
             MIN(match->tokens - match->ram_tokens - match->peer_tokens, loaded - peer_count),
-.peer_count = peer_count,
+        .peer_count = peer_count,
         .held_count = status == KVF_OK ? end : 0,
     };
 }

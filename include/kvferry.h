@@ -257,17 +257,18 @@ typedef struct kvf_purge_params {
     const char *salt;   /* the chunks with this salt and `tenant`, in every namespace */
     bool all;
     bool local; /* leave the other nodes of a cluster alone, whose copies can then be hit */
-uint32_t timeout_ms; /* default 60 s */
-/*
- * If not NULL, receives the addresses of the nodes that did not confirm the purge, or NULL if all
- * did; free() the text. Such a node carries it out before it next hands anything to another.
- */
-char **missed_nodes;
+    uint32_t timeout_ms; /* default 60 s */
+    /*
+     * If not NULL, receives the addresses of the nodes that did not confirm the purge, or NULL if
+     * all did; free() the text. Such a node carries it out before it next hands anything to
+     * another.
+     */
+    char **missed_nodes;
 } kvf_purge_params;
 
 /*
- * Removes chunks from every tier and node, those of stores still in flight included. After KVF_OK they
- * stay gone across restarts. `chunk_count`, if not NULL, receives how many there were.
+ * Removes chunks from every tier and node, those of stores still in flight included. After KVF_OK
+ * they stay gone across restarts. `chunk_count`, if not NULL, receives how many there were.
  */
 KVF_API kvf_status kvf_client_purge(kvf_client *client, const kvf_purge_params *params,
                                     uint64_t *chunk_count);
@@ -347,7 +348,7 @@ typedef struct kvf_match {
     uint32_t tokens;        /* the longest prefix that every layer and head can serve */
     uint32_t stored_tokens; /* where the chunk that holds its last token ends; pass it to a load */
     uint32_t ram_tokens;    /* how many of `tokens` are in this node's RAM */
-uint32_t peer_tokens; /* how many must come from another node; the rest are on disk */
+    uint32_t peer_tokens;   /* how many must come from another node; the rest are on disk */
 } kvf_match;
 
 /*

@@ -51,8 +51,8 @@ static kvf_status ask(struct lookup *lookup, struct answer *answer)
 
 static void add_anchor(struct lookup *lookup, uint32_t end_token)
 {
-uint16_t anchor = prompt_anchor(lookup->prompt, end_token);
-BUFFER_PUSH(&lookup->request, anchor);
+    uint16_t anchor = prompt_anchor(lookup->prompt, end_token);
+    BUFFER_PUSH(&lookup->request, anchor);
 }
 
 static kvf_status match_full_chunks(struct lookup *lookup)
@@ -72,9 +72,9 @@ static kvf_status match_full_chunks(struct lookup *lookup)
                                      is_all_full ? TAILS_OF_LAST : TAILS_OF_ALL};
     BUFFER_PUSH(&lookup->request, request);
     buffer_append(&lookup->request, keys, request.key_count * sizeof *keys);
-for (uint32_t i = 0; i <= count; i++) {
-add_anchor(lookup, i * chunk_tokens);
-}
+    for (uint32_t i = 0; i <= count; i++) {
+        add_anchor(lookup, i * chunk_tokens);
+    }
     TRY(ask(lookup, &lookup->chain));
 
     const struct chunk_state *chain = lookup->chain.states + 1; // past the root
@@ -119,9 +119,9 @@ static kvf_status match_tails(struct lookup *lookup)
     struct lookup_request request = {(uint32_t)BUFFER_COUNT(lookup->tail_ends, uint32_t), 0,
                                      TAILS_NONE};
     memcpy(lookup->request.data, &request, sizeof request);
-for (uint32_t i = 0; i < request.key_count; i++) {
-add_anchor(lookup, ends[i]);
-}
+    for (uint32_t i = 0; i < request.key_count; i++) {
+        add_anchor(lookup, ends[i]);
+    }
     TRY(ask(lookup, &lookup->tails));
     for (uint32_t i = 0; i < lookup->tails.counts.state_count; i++) {
         matcher_offer(&lookup->matcher, ends[i], lookup->tails.states[i]);

@@ -40,7 +40,7 @@ void matcher_offer(struct matcher *matcher, uint32_t end_token, struct chunk_sta
     uint32_t chunk_tokens = matcher->space->shape.chunk_tokens;
     uint32_t last = (end_token - 1) / chunk_tokens;
     uint32_t ram_tokens = 0;
-uint32_t peer_tokens = 0;
+    uint32_t peer_tokens = 0;
     for (uint32_t chunk = last + 1; chunk-- > 0;) {
         struct chunk_state held = chunk == last ? state : matcher->chain[chunk];
         uint16_t needed = needed_groups(matcher, chunk, tokens);
@@ -48,11 +48,11 @@ uint32_t peer_tokens = 0;
             return;
         }
         uint32_t count = MIN(chunk_tokens, tokens - chunk * chunk_tokens);
-ram_tokens += (held.in_ram & needed) == needed ? count : 0;
-peer_tokens += (held.at_peers & needed) != 0 ? count : 0;
+        ram_tokens += (held.in_ram & needed) == needed ? count : 0;
+        peer_tokens += (held.at_peers & needed) != 0 ? count : 0;
     }
     matcher->best.tokens = tokens;
     matcher->best.stored_tokens = end_token;
     matcher->best.ram_tokens = ram_tokens;
-matcher->best.peer_tokens = peer_tokens;
+    matcher->best.peer_tokens = peer_tokens;
 }

@@ -91,9 +91,9 @@ kvf_status kvf_client_purge(kvf_client *client, const kvf_purge_params *params,
 {
     kvf_purge_params own;
     TRY(PARAMS_READ(&own, params));
-struct purge_request body = {.is_local = own.local};
-TRY(choose_target(&own, &body.target));
-struct buffer request = {.data = &body, .size = sizeof body};
+    struct purge_request body = {.is_local = own.local};
+    TRY(choose_target(&own, &body.target));
+    struct buffer request = {.data = &body, .size = sizeof body};
     struct buffer reply = {0};
     uint64_t deadline_ns =
         deadline_after_ms(own.timeout_ms ? own.timeout_ms : DEFAULT_PURGE_TIMEOUT_MS);
@@ -101,12 +101,14 @@ struct buffer request = {.data = &body, .size = sizeof body};
     if (chunk_count) {
         *chunk_count =
             status == KVF_OK && reply.size >= sizeof *chunk_count ? *(uint64_t *)reply.data : 0;
-}
-if (own.missed_nodes) {
-bool has_text = status == KVF_OK && reply.size > sizeof *chunk_count;
-*own.missed_nodes = has_text ? strndup((char *)reply.data + sizeof *chunk_count, reply.size - sizeof *chunk_count) : NULL;
-status = has_text && !*own.missed_nodes ? FAIL_NO_MEMORY() : status;
-}
+    }
+    if (own.missed_nodes) {
+        bool has_text = status == KVF_OK && reply.size > sizeof *chunk_count;
+        *own.missed_nodes = has_text ? strndup((char *)reply.data + sizeof *chunk_count,
+                                               reply.size - sizeof *chunk_count)
+                                     : NULL;
+        status = has_text && !*own.missed_nodes ? FAIL_NO_MEMORY() : status;
+    }
     buffer_free(&reply);
     return status;
 }

@@ -17,7 +17,7 @@ const kvf_digest *plan_key(const struct plan *plan, uint32_t chunk)
 
 uint16_t plan_anchor(const struct plan *plan, uint32_t chunk)
 {
-return ((const uint16_t *)plan->anchors.data)[1 + chunk - plan->first_chunk];
+    return ((const uint16_t *)plan->anchors.data)[1 + chunk - plan->first_chunk];
 }
 
 uint32_t plan_chunk_tokens(const struct plan *plan, uint32_t chunk)
@@ -98,7 +98,10 @@ static kvf_status read_tokens(struct plan *plan, const kvf_transfer_params *para
     plan->end_token = params->end_token;
     plan->stored_end = (uint32_t)MIN(stored_tokens, round_up(params->end_token, chunk_tokens));
     size_t key_count = 1 + divide_up(plan->stored_end, chunk_tokens) - plan->first_chunk;
-    return buffer_extend(&plan->keys, key_count * sizeof(kvf_digest)) && buffer_extend(&plan->anchors, key_count * sizeof(uint16_t)) ? KVF_OK : FAIL_NO_MEMORY();
+    return buffer_extend(&plan->keys, key_count * sizeof(kvf_digest)) &&
+                   buffer_extend(&plan->anchors, key_count * sizeof(uint16_t))
+               ? KVF_OK
+               : FAIL_NO_MEMORY();
 }
 
 static kvf_status read_layers(struct plan *plan, const kvf_transfer_params *params)
@@ -282,7 +285,8 @@ kvf_status plan_fill_keys(struct plan *plan, kvf_prompt *prompt, uint32_t last_c
     for (; plan->first_chunk + plan->key_count <= last_chunk + 1; plan->key_count++) {
         uint32_t end_token = (plan->first_chunk + plan->key_count) * chunk_tokens_of(plan);
         TRY(kvf_prompt_key(prompt, MIN(end_token, plan->stored_end), &keys[plan->key_count]));
-((uint16_t *)plan->anchors.data)[plan->key_count] = prompt_anchor(prompt, MIN(end_token, plan->stored_end));
+        ((uint16_t *)plan->anchors.data)[plan->key_count] =
+            prompt_anchor(prompt, MIN(end_token, plan->stored_end));
     }
     return KVF_OK;
 }
@@ -291,7 +295,7 @@ void plan_free(struct plan *plan)
 {
     kvf_namespace_free(plan->space);
     buffer_free(&plan->keys);
-buffer_free(&plan->anchors);
+    buffer_free(&plan->anchors);
     buffer_free(&plan->runs);
     buffer_free(&plan->blocks);
 }

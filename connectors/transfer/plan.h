@@ -29,10 +29,10 @@ struct plan {
     uint32_t stored_end; // where the last chunk ends
     uint32_t first_chunk;
     struct planned_group groups[MAX_GROUPS];
-    bool has_full_layers; // so that a chunk is of use only with those before it
-    struct buffer keys;   // the parent of the first chunk, then each chunk's
+    bool has_full_layers;  // so that a chunk is of use only with those before it
+    struct buffer keys;    // the parent of the first chunk, then each chunk's
     struct buffer anchors; // a uint16_t for each of them
-uint32_t key_count;   // how many of them are filled in; for the submitting thread alone
+    uint32_t key_count;    // how many of them are filled in; for the submitting thread alone
     struct buffer runs;
     struct buffer blocks;             // the part of each table that the transfer uses
     size_t table_offsets[MAX_TABLES]; // where those parts begin

@@ -86,7 +86,7 @@ static struct shard_run describe_run(const struct plan *plan, struct planned_run
         .layer_count = plan->groups[run.group].layer_count,
         .token_count = (uint16_t)plan_chunk_tokens(plan, run.chunk),
         .counted_tokens = (uint16_t)counted_tokens(plan, run),
-.anchor = plan_anchor(plan, run.chunk),
+        .anchor = plan_anchor(plan, run.chunk),
     };
 }
 

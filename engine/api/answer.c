@@ -18,7 +18,7 @@ static json_t *usage_of(const struct choice *choices, size_t count, uint32_t n)
     json_int_t device = 0;
     json_int_t ram = 0;
     json_int_t disk = 0;
-json_int_t peer = 0;
+    json_int_t peer = 0;
     for (size_t i = 0; i < count; i++) {
         completion += choices[i].token_count;
         if (i % n == 0) {
@@ -26,13 +26,14 @@ json_int_t peer = 0;
             device += choices[i].cached.device;
             ram += choices[i].cached.ram;
             disk += choices[i].cached.disk;
-peer += choices[i].cached.peer;
+            peer += choices[i].cached.peer;
         }
     }
     return json_pack("{s:I, s:I, s:I, s:{s:I, s:I, s:I, s:I, s:I}}", "prompt_tokens", prompt,
                      "completion_tokens", completion, "total_tokens", prompt + completion,
-                     "prompt_tokens_details", "cached_tokens", device + ram + disk + peer, "device_tokens",
-                     device, "ram_tokens", ram, "disk_tokens", disk, "peer_tokens", peer);
+                     "prompt_tokens_details", "cached_tokens", device + ram + disk + peer,
+                     "device_tokens", device, "ram_tokens", ram, "disk_tokens", disk, "peer_tokens",
+                     peer);
 }
 
 static json_t *new_calls(const struct answer *answer, const struct choice *choice)

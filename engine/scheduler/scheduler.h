@@ -60,7 +60,7 @@ struct scheduler_counts {
     uint64_t device_tokens;
     uint64_t ram_tokens;
     uint64_t disk_tokens;
-uint64_t peer_tokens;
+    uint64_t peer_tokens;
     uint64_t generated_tokens;
     uint64_t drafted_tokens;
     uint64_t accepted_tokens;
@@ -109,7 +109,7 @@ void scheduler_complete(struct scheduler *scheduler, const struct schedule *step
 struct restored {
     uint32_t end_token;  // the blocks hold KV up to here, if that is past planned_count
     uint32_t disk_count; // of the tokens that were loaded
-uint32_t peer_count; // likewise
+    uint32_t peer_count; // likewise
     uint32_t held_count; // tokens that the tiers need not be offered
 };
 

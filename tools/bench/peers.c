@@ -56,7 +56,8 @@ static uint64_t layer_bytes(const struct fleet *fleet)
 static uint64_t node_number(const struct node *node, const char *name, const char *part)
 {
     json_t *stat = NULL;
-    uint64_t number = remote_stat(node->client, &stat) == KVF_OK ? stat_number(stat, name, part) : 0;
+    uint64_t number =
+        remote_stat(node->client, &stat) == KVF_OK ? stat_number(stat, name, part) : 0;
     json_decref(stat);
     return number;
 }
@@ -67,14 +68,17 @@ static kvf_status register_pages(struct fleet *fleet, struct node *node)
     kvf_layer_pages *layers = calloc(fleet->layer_count, sizeof *layers);
     uint64_t head_bytes = (uint64_t)BLOCK_TOKENS * fleet->entry_bytes;
     for (uint32_t i = 0; node->memory && layers && i < fleet->layer_count; i++) {
-        uint8_t *base = memset(node->memory + i * layer_bytes(fleet), (int)(node - fleet->nodes + i), layer_bytes(fleet));
+        uint8_t *base = memset(node->memory + i * layer_bytes(fleet),
+                               (int)(node - fleet->nodes + i), layer_bytes(fleet));
         layers[i] = KVF_INIT(kvf_layer_pages, .layer = i, .head_count = fleet->head_count,
                              .block_count = fleet->token_count / BLOCK_TOKENS,
                              .block_tokens = BLOCK_TOKENS, .part_count = 1);
-        layers[i].parts[0] = (kvf_part){base, layer_bytes(fleet), fleet->head_count * head_bytes,
-                                        fleet->entry_bytes, head_bytes, fleet->entry_bytes};
+        layers[i].parts[0] = (kvf_part){
+            base,       layer_bytes(fleet), fleet->head_count * head_bytes, fleet->entry_bytes,
+            head_bytes, fleet->entry_bytes};
     }
-    kvf_pages_params params = KVF_INIT(kvf_pages_params, .layers = layers, .layer_count = fleet->layer_count);
+    kvf_pages_params params =
+        KVF_INIT(kvf_pages_params, .layers = layers, .layer_count = fleet->layer_count);
     kvf_status status = node->memory && layers
                             ? kvf_pages_register(node->client, fleet->space, &params, &node->pages)
                             : FAIL_NO_MEMORY();
@@ -88,11 +92,22 @@ static kvf_status start_node(const struct bench *bench, struct fleet *fleet, str
 {
     struct path socket = path_format("%s/node%td", bench->directory.text, node - fleet->nodes);
     struct path ram = path_format("%ju", (uintmax_t)fleet->ram_bytes);
-    const char *flags[] = {"--ram", ram.text, "--listen", "127.0.0.1:0", "--peers", addresses->data,
-                           "--net-devices", "lo", "--log-level", "error",
-                           fleet->transport ? "--transport" : NULL, fleet->transport, NULL};
-    TRY(kvf_client_open(&KVF_INIT(kvf_client_params, .socket_path = socket.text, .store_flags = flags,
-                                  .flags = KVF_CLIENT_EMBED, .host_threads = (uint32_t)bench->thread_count),
+    const char *flags[] = {"--ram",
+                           ram.text,
+                           "--listen",
+                           "127.0.0.1:0",
+                           "--peers",
+                           addresses->data,
+                           "--net-devices",
+                           "lo",
+                           "--log-level",
+                           "error",
+                           fleet->transport ? "--transport" : NULL,
+                           fleet->transport,
+                           NULL};
+    TRY(kvf_client_open(&KVF_INIT(kvf_client_params, .socket_path = socket.text,
+                                  .store_flags = flags, .flags = KVF_CLIENT_EMBED,
+                                  .host_threads = (uint32_t)bench->thread_count),
                         &node->client));
     json_t *stat = NULL;
     TRY(remote_stat(node->client, &stat));
@@ -104,14 +119,16 @@ static kvf_status start_node(const struct bench *bench, struct fleet *fleet, str
 static kvf_status create_namespace(struct fleet *fleet)
 {
     struct buffer layers = {0};
-    kvf_layer_spec layer = KVF_INIT(kvf_layer_spec, .head_count = fleet->head_count, .entry_bytes = fleet->entry_bytes);
+    kvf_layer_spec layer = KVF_INIT(kvf_layer_spec, .head_count = fleet->head_count,
+                                    .entry_bytes = fleet->entry_bytes);
     for (uint32_t i = 0; i < fleet->layer_count; i++) {
         BUFFER_PUSH(&layers, layer);
     }
-    kvf_namespace_params params =
-        KVF_INIT(kvf_namespace_params, .fingerprint = {{1}}, .dtype = "bfloat16", .layers = layers.data,
-                 .layer_count = fleet->layer_count, .chunk_tokens = fleet->chunk_tokens);
-    kvf_status status = layers.failed ? FAIL_NO_MEMORY() : kvf_namespace_create(&params, &fleet->space);
+    kvf_namespace_params params = KVF_INIT(
+        kvf_namespace_params, .fingerprint = {{1}}, .dtype = "bfloat16", .layers = layers.data,
+        .layer_count = fleet->layer_count, .chunk_tokens = fleet->chunk_tokens);
+    kvf_status status =
+        layers.failed ? FAIL_NO_MEMORY() : kvf_namespace_create(&params, &fleet->space);
     buffer_free(&layers);
     return status;
 }
@@ -134,7 +151,8 @@ static kvf_status start_fleet(const struct bench *bench, struct fleet *fleet)
     uint64_t deadline_ns = deadline_after_ms(PATIENCE_MS);
     for (uint32_t i = 0; i < fleet->node_count && status == KVF_OK;) {
         i += node_number(&fleet->nodes[i], "cluster", "peers_up") == fleet->node_count - 1;
-        status = clock_now_ns() < deadline_ns ? KVF_OK : FAIL(KVF_TIMEOUT, "the nodes did not link");
+        status =
+            clock_now_ns() < deadline_ns ? KVF_OK : FAIL(KVF_TIMEOUT, "the nodes did not link");
         usleep(1000);
     }
     return status;
@@ -142,7 +160,8 @@ static kvf_status start_fleet(const struct bench *bench, struct fleet *fleet)
 
 // `result` is the measure's own.
 static kvf_status with_fleet(struct bench *bench, struct fleet fleet,
-                             kvf_status (*measure)(struct bench *, struct fleet *, double *), double *result)
+                             kvf_status (*measure)(struct bench *, struct fleet *, double *),
+                             double *result)
 {
     kvf_status status = start_fleet(bench, &fleet);
     status = status == KVF_OK ? measure(bench, &fleet, result) : status;
@@ -156,12 +175,13 @@ static kvf_status with_fleet(struct bench *bench, struct fleet fleet,
     return status;
 }
 
-static kvf_status move(const struct fleet *fleet, const struct node *node, bool loads, kvf_prompt *prompt,
-                       uint32_t first_token, uint32_t end_token)
+static kvf_status move(const struct fleet *fleet, const struct node *node, bool loads,
+                       kvf_prompt *prompt, uint32_t first_token, uint32_t end_token)
 {
     kvf_block_table table = {fleet->blocks, fleet->token_count / BLOCK_TOKENS};
-    kvf_transfer_params params = KVF_INIT(kvf_transfer_params, .prompt = prompt, .tables = &table, .table_count = 1,
-                                          .first_token = first_token, .end_token = end_token);
+    kvf_transfer_params params =
+        KVF_INIT(kvf_transfer_params, .prompt = prompt, .tables = &table, .table_count = 1,
+                 .first_token = first_token, .end_token = end_token);
     kvf_op *op = NULL;
     TRY((loads ? kvf_load : kvf_store)(node->pages, &params, &op));
     kvf_status status = kvf_op_wait(op);
@@ -187,7 +207,8 @@ static kvf_status plant(const struct fleet *fleet, uint32_t number, kvf_prompt *
     TRY(move(fleet, holder, false, *prompt, 0, fleet->token_count));
     uint64_t deadline_ns = deadline_after_ms(PATIENCE_MS);
     while (look_up(fleet->nodes, *prompt) != fleet->token_count) {
-        TRY(clock_now_ns() < deadline_ns ? KVF_OK : FAIL(KVF_MISS, "a peer's prompt was not found"));
+        TRY(clock_now_ns() < deadline_ns ? KVF_OK
+                                         : FAIL(KVF_MISS, "a peer's prompt was not found"));
     }
     return KVF_OK;
 }
@@ -200,7 +221,8 @@ static kvf_status measure_loads(struct bench *bench, struct fleet *fleet, double
         kvf_prompt *prompt = NULL;
         kvf_status status = plant(fleet, run, &prompt);
         uint64_t start_ns = clock_now_ns();
-        status = status == KVF_OK ? move(fleet, fleet->nodes, true, prompt, 0, fleet->token_count) : status;
+        status = status == KVF_OK ? move(fleet, fleet->nodes, true, prompt, 0, fleet->token_count)
+                                  : status;
         samples_add(&rates, gigabytes_per_second(kv_bytes, seconds_since(start_ns)));
         kvf_prompt_free(prompt);
         TRY(status);
@@ -233,23 +255,27 @@ static kvf_status measure_lookups(struct bench *bench, struct fleet *fleet, doub
 }
 
 // A block of the trace is a chunk of one token, its id.
-static kvf_status replay_request(const struct fleet *fleet, const struct node *node, const json_t *request,
-                                 uint64_t *hit_blocks)
+static kvf_status replay_request(const struct fleet *fleet, const struct node *node,
+                                 const json_t *request, uint64_t *hit_blocks)
 {
     const json_t *ids = json_object_get(request, "hash_ids");
     uint64_t count = stat_number(request, "input_length", NULL) / TRACE_BLOCK_TOKENS;
     if (!json_is_array(ids) || count > MIN(json_array_size(ids), MAX_TRACE_BLOCKS)) {
-        return FAIL(KVF_INVALID, "it needs an input_length, and hash_ids for at most %d blocks", MAX_TRACE_BLOCKS);
+        return FAIL(KVF_INVALID, "it needs an input_length, and hash_ids for at most %d blocks",
+                    MAX_TRACE_BLOCKS);
     }
     kvf_prompt *prompt = NULL;
     kvf_status status = kvf_prompt_create(fleet->space, NULL, &prompt);
     for (size_t i = 0; i < count && status == KVF_OK; i++) {
-        status = kvf_prompt_append(prompt, &(uint32_t){(uint32_t)json_integer_value(json_array_get(ids, i))}, 1);
+        status = kvf_prompt_append(
+            prompt, &(uint32_t){(uint32_t)json_integer_value(json_array_get(ids, i))}, 1);
     }
     uint32_t hit = status == KVF_OK ? look_up(node, prompt) : 0;
     hit = hit > 0 && move(fleet, node, true, prompt, 0, hit) == KVF_OK ? hit : 0;
     *hit_blocks += hit;
-    status = status == KVF_OK && hit < count ? move(fleet, node, false, prompt, hit, (uint32_t)count) : status;
+    status = status == KVF_OK && hit < count
+                 ? move(fleet, node, false, prompt, hit, (uint32_t)count)
+                 : status;
     kvf_prompt_free(prompt);
     return status;
 }
@@ -257,7 +283,8 @@ static kvf_status replay_request(const struct fleet *fleet, const struct node *n
 static kvf_status measure_trace(struct bench *bench, struct fleet *fleet, double *percent)
 {
     FILE *file = fopen(bench->trace_path, "re");
-    TRY(file ? KVF_OK : FAIL(KVF_INVALID, "cannot open %s: %s", bench->trace_path, error_text(errno)));
+    TRY(file ? KVF_OK
+             : FAIL(KVF_INVALID, "cannot open %s: %s", bench->trace_path, error_text(errno)));
     uint64_t hit_blocks = 0;
     uint64_t token_count = 0;
     uint64_t number = 0;
@@ -268,39 +295,59 @@ static kvf_status measure_trace(struct bench *bench, struct fleet *fleet, double
         const struct node *node = &fleet->nodes[number++ % fleet->node_count];
         json_t *request = json_loads(line, 0, NULL);
         token_count += stat_number(request, "input_length", NULL);
-        status = line[strspn(line, " \t\r\n")] ? replay_request(fleet, node, request, &hit_blocks) : KVF_OK;
+        status = line[strspn(line, " \t\r\n")] ? replay_request(fleet, node, request, &hit_blocks)
+                                               : KVF_OK;
         json_decref(request);
     }
     free(line);
     fclose(file);
     *percent = 100.0 * (double)(hit_blocks * TRACE_BLOCK_TOKENS) / (double)MAX(token_count, 1);
     return status == KVF_OK ? KVF_OK
-                            : FAIL(status, "%s, line %ju: %s", bench->trace_path, (uintmax_t)number, kvf_last_error());
+                            : FAIL(status, "%s, line %ju: %s", bench->trace_path, (uintmax_t)number,
+                                   kvf_last_error());
 }
 
 static kvf_status report_loads(struct bench *bench, const char *transport)
 {
-    struct fleet llama = {transport, 2, 0, .layer_count = 32, .head_count = 8, .entry_bytes = 512,
-                          .chunk_tokens = KVF_MAX_CHUNK_TOKENS, .token_count = 1};
+    struct fleet llama = {transport,
+                          2,
+                          0,
+                          .layer_count = 32,
+                          .head_count = 8,
+                          .entry_bytes = 512,
+                          .chunk_tokens = KVF_MAX_CHUNK_TOKENS,
+                          .token_count = 1};
     uint64_t token_bytes = llama.layer_count * layer_bytes(&llama);
-    llama.token_count = (uint32_t)round_up(divide_up(bench->size_bytes, token_bytes), llama.chunk_tokens);
+    llama.token_count =
+        (uint32_t)round_up(divide_up(bench->size_bytes, token_bytes), llama.chunk_tokens);
     llama.ram_bytes = llama.token_count * token_bytes / 4 * 5 + 256 * MIB;
     double rate = 0;
     TRY(with_fleet(bench, llama, measure_loads, &rate));
-    bench_report(bench, (struct row){.name = path_format("a peer's RAM to host pages, %s", transport).text, .value = rate, .unit = "GB/s"});
+    bench_report(bench,
+                 (struct row){.name = path_format("a peer's RAM to host pages, %s", transport).text,
+                              .value = rate,
+                              .unit = "GB/s"});
     return KVF_OK;
 }
 
 static kvf_status report_lookups(struct bench *bench, uint32_t node_count)
 {
-    struct fleet fleet = {NULL, node_count, 32 * MIB, 1, 1, TINY_ENTRY_BYTES, KVF_MAX_CHUNK_TOKENS,
+    struct fleet fleet = {NULL,
+                          node_count,
+                          32 * MIB,
+                          1,
+                          1,
+                          TINY_ENTRY_BYTES,
+                          KVF_MAX_CHUNK_TOKENS,
                           .token_count = LOOKUP_CHUNKS * KVF_MAX_CHUNK_TOKENS - BLOCK_TOKENS};
     double results[2] = {0};
     TRY(with_fleet(bench, fleet, measure_lookups, results));
-    struct path name = path_format("remote lookup of %d chunks, %u nodes", LOOKUP_CHUNKS, node_count);
+    struct path name =
+        path_format("remote lookup of %d chunks, %u nodes", LOOKUP_CHUNKS, node_count);
     bench_report(bench, (struct row){name.text, results[0], "ms", .bound = AT_MOST, .target = 1});
     name = path_format("most requests for it, %u nodes", node_count);
-    bench_report(bench, (struct row){name.text, results[1], "", .bound = AT_MOST, .target = log2(LOOKUP_CHUNKS) + 2});
+    bench_report(bench, (struct row){name.text, results[1], "", .bound = AT_MOST,
+                                     .target = log2(LOOKUP_CHUNKS) + 2});
     return KVF_OK;
 }
 
@@ -310,7 +357,14 @@ static kvf_status report_trace(struct bench *bench)
     for (size_t i = 0; i < 2; i++) {
         uint32_t node_count = i == 0 ? TRACE_NODES : 1;
         uint64_t page_count = TRACE_NODES * TRACE_NODE_BLOCKS / node_count + 1; // with the board
-        struct fleet fleet = {NULL, node_count, page_count * PAGE_BYTES, 1, 1, TINY_ENTRY_BYTES, 1, .token_count = MAX_TRACE_BLOCKS};
+        struct fleet fleet = {NULL,
+                              node_count,
+                              page_count * PAGE_BYTES,
+                              1,
+                              1,
+                              TINY_ENTRY_BYTES,
+                              1,
+                              .token_count = MAX_TRACE_BLOCKS};
         TRY(with_fleet(bench, fleet, measure_trace, &percents[i]));
     }
     bench_report(bench, (struct row){"trace's hit rate, 4 stores of 4,000 blocks", percents[0], "%",

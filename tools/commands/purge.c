@@ -18,12 +18,12 @@ struct purge_options {
     const char *tenant;
     const char *salt;
     bool all;
-bool local;
+    bool local;
 };
 
 struct outcome {
-uint64_t chunk_count;
-char *missed_nodes;
+    uint64_t chunk_count;
+    char *missed_nodes;
 };
 
 #define FIELD(name) offsetof(struct purge_options, name)
@@ -39,8 +39,9 @@ static const struct flag flags[] = {
     {"purge/tenant", OPTION_TEXT, FIELD(tenant), "NAME", "all of a tenant's chunks"},
     {"purge/salt", OPTION_TEXT, FIELD(salt), "SALT",
      "the chunks with this salt, and --tenant if they had one"},
-    {"purge/local", OPTION_SWITCH, FIELD(local), NULL, "on this node only, not in the whole cluster"},
-{0},
+    {"purge/local", OPTION_SWITCH, FIELD(local), NULL,
+     "on this node only, not in the whole cluster"},
+    {0},
 };
 
 static bool is_selected(const json_t *space, const struct purge_options *options)
@@ -53,11 +54,14 @@ static bool is_selected(const json_t *space, const struct purge_options *options
                        strlen(options->namespace_id)) == 0;
 }
 
-static kvf_status purge_one(kvf_client *client, const struct purge_options *options, const kvf_digest *id, struct outcome *total)
+static kvf_status purge_one(kvf_client *client, const struct purge_options *options,
+                            const kvf_digest *id, struct outcome *total)
 {
     uint64_t count = 0;
     char *missed = NULL;
-    kvf_purge_params params = KVF_INIT(kvf_purge_params, .namespace_id = id, .all = options->all, .tenant = options->tenant, .salt = options->salt, .local = options->local, .missed_nodes = &missed);
+    kvf_purge_params params = KVF_INIT(kvf_purge_params, .namespace_id = id, .all = options->all,
+                                       .tenant = options->tenant, .salt = options->salt,
+                                       .local = options->local, .missed_nodes = &missed);
     TRY(kvf_client_purge(client, &params, &count));
     total->chunk_count += count;
     if (missed) {
@@ -93,7 +97,8 @@ static kvf_status purge_selected(kvf_client *client, const json_t *spaces,
     return KVF_OK;
 }
 
-static kvf_status purge(kvf_client *client, const struct purge_options *options, struct outcome *total)
+static kvf_status purge(kvf_client *client, const struct purge_options *options,
+                        struct outcome *total)
 {
     if (!options->namespace_id && !options->model) {
         return purge_one(client, options, NULL, total);
@@ -124,17 +129,19 @@ static kvf_status run_purge(const char *const *arguments)
     }
     kvf_client *client = NULL;
     struct outcome total = {0};
-TRY(remote_open(options.socket_path, &client));
+    TRY(remote_open(options.socket_path, &client));
     kvf_status status = purge(client, &options, &total);
-kvf_client_close(client);
-if (status == KVF_OK) {
-printf("purged %" PRIu64 " chunks\n", total.chunk_count);
-}
-if (status == KVF_OK && total.missed_nodes) {
-status = FAIL(KVF_UNAVAILABLE, "missed %s: each is purged when a node that has the purge next reaches it", total.missed_nodes);
-}
-free(total.missed_nodes);
-return status;
+    kvf_client_close(client);
+    if (status == KVF_OK) {
+        printf("purged %" PRIu64 " chunks\n", total.chunk_count);
+    }
+    if (status == KVF_OK && total.missed_nodes) {
+        status = FAIL(KVF_UNAVAILABLE,
+                      "missed %s: each is purged when a node that has the purge next reaches it",
+                      total.missed_nodes);
+    }
+    free(total.missed_nodes);
+    return status;
 }
 
 const struct command purge_command = {

@@ -67,9 +67,14 @@ static void print_tiers(const json_t *stat)
 static void print_cluster(const json_t *stat, const json_t *cluster)
 {
     const json_t *etcd = json_object_get(cluster, "etcd_up");
-    printf("\nnode %s%s: %" PRIu64 " hit tokens and %s from peers, %" PRIu64 " chunks passed to spares\n",
-           show(stat_text(cluster, "address")).text, !etcd ? "" : json_is_true(etcd) ? ", in etcd" : ", CUT OFF FROM ETCD",
-           stat_number(stat, "hit_tokens", "peer"), format_size(stat_number(stat, "peer_read_bytes", NULL)).text,
+    printf("\nnode %s%s: %" PRIu64 " hit tokens and %s from peers, %" PRIu64
+           " chunks passed to spares\n",
+           show(stat_text(cluster, "address")).text,
+           !etcd                ? ""
+           : json_is_true(etcd) ? ", in etcd"
+                                : ", CUT OFF FROM ETCD",
+           stat_number(stat, "hit_tokens", "peer"),
+           format_size(stat_number(stat, "peer_read_bytes", NULL)).text,
            stat_number(stat, "peer_offered_chunks", NULL));
     printf("%-24s %10s %10s %10s  %s\n", "peer", "chunks", "ram", "disk", "link");
     size_t index = 0;
@@ -82,7 +87,8 @@ static void print_cluster(const json_t *stat, const json_t *cluster)
         }
         printf("%10" PRIu64 " %10s %10s  %s%s\n", stat_number(peer, "chunks", NULL),
                format_size(stat_number(peer, "used_bytes", "ram")).text,
-               format_size(stat_number(peer, "used_bytes", "disk")).text, show(stat_text(peer, "lane")).text,
+               format_size(stat_number(peer, "used_bytes", "disk")).text,
+               show(stat_text(peer, "lane")).text,
                json_is_true(json_object_get(peer, "spare")) ? ", spare" : "");
     }
 }
@@ -221,9 +227,9 @@ static void print_stat(const json_t *stat)
     printf("kvferry %s, up %" PRIu64 " s, %" PRIu64 " other clients\n", stat_text(stat, "version"),
            stat_number(stat, "uptime_seconds", NULL), stat_number(stat, "clients", NULL) - 1);
     print_tiers(stat);
-if (json_object_get(stat, "cluster")) {
-print_cluster(stat, json_object_get(stat, "cluster"));
-}
+    if (json_object_get(stat, "cluster")) {
+        print_cluster(stat, json_object_get(stat, "cluster"));
+    }
     print_activity(stat);
     const json_t *spaces = json_object_get(stat, "namespaces");
     if (json_array_size(spaces) > 0) {
