@@ -10,12 +10,12 @@ enum {
 };
 
 struct node {
+    kvf_client *client;
+    pid_t store;
+    bool is_spare; // set it before the start: its client then takes no pool
+    char address[NODE_ADDRESS_BYTES];
     struct path socket;
     struct path disk;
-    char address[NODE_ADDRESS_BYTES];
-    pid_t store;
-    kvf_client *client;
-    bool is_spare; // set it before the start: its client then takes no pool
 };
 
 extern struct node nodes[MAX_TEST_NODES];

@@ -203,7 +203,7 @@ static kvf_status plant(const struct fleet *fleet, uint32_t number, kvf_prompt *
     for (uint32_t i = 0; i < fleet->token_count; i++) {
         TRY(kvf_prompt_append(*prompt, &number, 1));
     }
-    const struct node *holder = &fleet->nodes[1 + number % (fleet->node_count - 1)];
+    const struct node *holder = &fleet->nodes[1 + number % (MAX(fleet->node_count, 2) - 1)];
     TRY(move(fleet, holder, false, *prompt, 0, fleet->token_count));
     uint64_t deadline_ns = deadline_after_ms(PATIENCE_MS);
     while (look_up(fleet->nodes, *prompt) != fleet->token_count) {
