@@ -2,7 +2,7 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 add_compile_options(-Wno-unused-parameter) # cmocka passes every test a state
 
 # `kvferry` with faults that a test can switch on: see support/faults.h.
-add_executable(faulty_kvferry support/faults.c)
+add_executable(faulty_kvferry support/faults.c support/sanitizers.c)
 target_link_libraries(faulty_kvferry PRIVATE kvferry_tools)
 target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--wrap=fdatasync
                     LINKER:--wrap=transport_read,--wrap=transport_drop,--wrap=transport_next_event)
@@ -50,5 +50,5 @@ target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
 target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)
 target_sources(test_route_choice PRIVATE ${PROJECT_SOURCE_DIR}/tools/route/chooser.c
                                          ${PROJECT_SOURCE_DIR}/tools/route/prefixes.c)
-target_sources(test_transport PRIVATE support/transport_rig.c)
-target_sources(test_transport_handshake PRIVATE support/transport_rig.c)
+target_sources(test_transport PRIVATE support/transport_rig.c support/sanitizers.c)
+target_sources(test_transport_handshake PRIVATE support/transport_rig.c support/sanitizers.c)

@@ -26,15 +26,6 @@ __typeof__(transport_drop) __real_transport_drop, __wrap_transport_drop;
 __typeof__(transport_next_event) __real_transport_next_event, __wrap_transport_next_event;
 // NOLINTEND(bugprone-reserved-identifier)
 
-#ifdef __SANITIZE_ADDRESS__
-// The "net" provider of libfabric 1.17 loses about 1 KiB with each endpoint.
-KVF_API const char *leak_suppressions(void) __asm__("__lsan_default_suppressions");
-const char *leak_suppressions(void)
-{
-    return "leak:/libfabric.so";
-}
-#endif
-
 static struct faults none;
 static struct faults *faults = &none;
 

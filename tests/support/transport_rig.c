@@ -23,15 +23,6 @@ struct order {
 
 struct transport_rig rig;
 
-#ifdef __SANITIZE_ADDRESS__
-// The "net" provider of libfabric 1.17 loses about 1 KiB with each endpoint.
-KVF_API const char *leak_suppressions(void) __asm__("__lsan_default_suppressions");
-const char *leak_suppressions(void)
-{
-    return "leak:/libfabric.so";
-}
-#endif
-
 // Unwatched, or every fork would carry the thread sanitizer's record of it.
 __attribute__((no_sanitize("thread"))) static void fill(uint64_t *words, size_t count)
 {
