@@ -29,6 +29,9 @@ ucx() {
     if [[ $1 == tcp ]]; then
         settings=(UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k)
     fi
+    # It never writes what it sends, which would all be the kernel's one page of zeros. These make
+    # malloc fill the buffers, on huge pages like a pool's.
+    settings+=(UCX_ALLOC_PRIO=heap MALLOC_PERTURB_=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1)
     env "${settings[@]}" timeout 120 ucx_perftest -p 13337 >/dev/null &
     wait_for_port 13337
     env "${settings[@]}" timeout 120 ucx_perftest 127.0.0.1 -p 13337 -t tag_bw -s "$2" -n "$3" -w 2 -O 16 -f |
