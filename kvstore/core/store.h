@@ -98,6 +98,7 @@ struct session {
     LIST_ENTRY(session) watcher_link;
     LIST_HEAD(, ticket) tickets;
     uint32_t ticket_count;
+    uint64_t patience_ns;       // of its reserves with other writers; 0 for the usual
     uint64_t overdue_pages;     // still claimed by tickets past their deadline
     uint64_t seen_write_errors; // by its last flush
 };

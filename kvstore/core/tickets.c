@@ -214,7 +214,7 @@ bool ticket_start(struct store *store, struct session *session, const struct mes
     ticket->started_ns = clock_now_ns();
     ticket->deadline_ns =
         deadline_after_ms(((const struct fetch_request *)request->rest)->timeout_ms);
-    ticket->patience_ns = deadline_after_ms(PATIENCE_MS);
+    ticket->patience_ns = ticket->started_ns + MAX(session->patience_ns, PATIENCE_MS * NS_PER_MS);
     buffer_append(&ticket->body, request->rest, request->rest_bytes);
     LIST_INSERT_HEAD(&session->tickets, ticket, session_link);
     TAILQ_INSERT_TAIL(&store->tickets.in_state[TICKET_WAITING], ticket, state_link);

@@ -46,7 +46,6 @@ kvf_status cluster_open(struct store *store, const struct store_config *whole, i
     cluster->timeout_ns = config->timeout_ms * NS_PER_MS;
     cluster->stall_ns = config->stall_ms * NS_PER_MS;
     cluster->next_rehomed = 1;
-    cluster->rules_version = 1;
     TRY(hint_table_open(&cluster->directory));
     TRY(config->peers ? peers_list(cluster, config->peers) : KVF_OK);
     struct transport_params params = {

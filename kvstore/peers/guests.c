@@ -148,7 +148,8 @@ void cluster_grant(struct store *store, struct ticket *ticket)
     size_t run_count = BUFFER_COUNT(ticket->chunks, struct chunk *);
     const struct space *space = chunks[0]->space;
     struct peer_grant grant = {space->shape, chunks[0]->origin,
-                               BUFFER_COUNT(ticket->reply, struct fetched_piece)};
+                               (uint32_t)BUFFER_COUNT(ticket->reply, struct fetched_piece),
+                               ms_until(ticket->deadline_ns)};
     struct buffer *output = &ticket->session->output;
     size_t start = wire_begin(output, MESSAGE_FETCH, ticket->id, KVF_OK);
     BUFFER_PUSH(output, grant);

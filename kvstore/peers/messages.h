@@ -41,7 +41,8 @@ struct location {
 struct peer_grant {
     struct namespace_shape shape;
     struct origin origin;
-    uint64_t piece_count;
+    uint32_t piece_count;
+    uint32_t lease_ms; // after which the holder may use the memory for something else
 };
 
 struct peer_status {

@@ -31,6 +31,8 @@ struct part {
     link_id link_id;
     uint64_t node_id;
     uint64_t fetch_id; // at the peer, and the tag of its read
+    uint64_t asked_ns;
+    uint64_t lease_end_ns; // counted from when we asked, so no later than the holder's
     struct reserve_request request;
     struct buffer runs;
     struct buffer pieces; // struct transport_piece, one for each shard
@@ -100,6 +102,7 @@ static bool reserve(struct store *store, struct part *part, struct message *repl
     bool is_sound = pieces && list_shards(part, parents, pieces, grant->piece_count, &items);
     if (is_sound) {
         part->request.common.run_count = (uint32_t)BUFFER_COUNT(items, struct reserve_run);
+        part->lease_end_ns = part->asked_ns + grant->lease_ms * NS_PER_MS;
         part->request.shape = grant->shape;
         part->request.origin = grant->origin;
         BUFFER_PUSH(&body, part->request);
@@ -143,11 +146,13 @@ bool part_start(struct store *store, const struct part_params *params)
     *part = (struct part){
         .session = {.kind = params->brings_copies ? SESSION_COPIER : SESSION_OWN,
                     .has_pool = true,
+                    .patience_ns = cluster->stall_ns, // no other part's read lasts longer
                     .on_output = on_output},
         .cluster = cluster,
         .pull = params->pull,
         .link_id = params->peer->link_id,
         .node_id = params->peer->node_id,
+        .asked_ns = clock_now_ns(),
         .request = {.common = params->common, .generation = params->generation},
     };
     buffer_append(&part->runs, params->runs, params->common.run_count * sizeof *params->runs);
@@ -255,9 +260,9 @@ void part_read_ended(struct store *store, const struct transport_event *event)
     if (peer) {
         peer->read_count--;
         peer->read_ns = clock_now_ns();
-        peer->has_stalled &= event->status != KVF_OK;
+        peer->has_stalled = event->status != KVF_OK;
     }
-    if (event->status != KVF_OK) {
+    if (event->status != KVF_OK || clock_now_ns() >= part->lease_end_ns) {
         part_end(store, part, false);
         return;
     }

@@ -8,6 +8,9 @@
 #include "base/text.h"
 #include "kvstore/peers/state.h"
 
+// A node that drops out of etcd may only be cut off, and still serve its own engines.
+#define REMEMBERED_NS (3600 * NS_PER_SECOND)
+
 enum {
     FIRST_PAUSE_MS = 100,
     LONGEST_PAUSE_MS = 10 * 1000,
@@ -41,7 +44,7 @@ static kvf_status find_or_add(struct cluster *cluster, const char *address, size
         if (strncmp((*found)->address, address, length) == 0 && (*found)->address[length] == '\0') {
             return KVF_OK;
         }
-        count++;
+        count += !(*found)->has_left;
     }
     TRY(count < MAX_PEERS ? KVF_OK : FAIL(KVF_INVALID, "there are over %d peers", MAX_PEERS));
     struct peer *peer = *found = calloc(1, sizeof *peer);
@@ -170,7 +173,7 @@ struct call *peer_call(struct store *store, struct peer *peer, enum message_type
     return call;
 }
 
-void peers_give_up(struct cluster *cluster, const void *owner)
+void peers_give_up(struct cluster *cluster, const void *owner, bool are_late)
 {
     struct peer *peer;
     struct call *call;
@@ -178,7 +181,8 @@ void peers_give_up(struct cluster *cluster, const void *owner)
         TAILQ_FOREACH(call, &peer->calls, link) {
             if (call->on_reply && call->owner == owner) {
                 call->on_reply = NULL;
-                peer->late_count++;
+                call->is_late = are_late;
+                peer->late_count += are_late;
             }
         }
     }
@@ -187,10 +191,9 @@ void peers_give_up(struct cluster *cluster, const void *owner)
 static void end_call(struct store *store, struct call *call, struct message *reply)
 {
     TAILQ_REMOVE(&call->peer->calls, call, link);
+    call->peer->late_count -= call->is_late;
     if (call->on_reply) {
         call->on_reply(store, call, reply);
-    } else {
-        call->peer->late_count--;
     }
     free(call);
 }
@@ -236,7 +239,10 @@ void peer_came_up(struct store *store, struct peer *peer, const struct transport
 
 static void end_link(struct store *store, struct peer *peer)
 {
-    store->cluster->next_rehomed = peer->is_up ? 1 : store->cluster->next_rehomed;
+    if (peer->is_up) {
+        store->cluster->next_rehomed = 1;
+        peer->remembered_ns = clock_now_ns() + REMEMBERED_NS;
+    }
     store->cluster->has_work = true;
     peer->is_up = false;
     peer->link_id = 0;
@@ -290,6 +296,7 @@ static uint64_t serve_link(struct store *store, struct peer *peer, uint64_t now_
     uint64_t calls_ns =
         TAILQ_EMPTY(&peer->calls) ? NO_DEADLINE : peer->heard_ns + cluster->stall_ns;
     uint64_t reads_ns = peer->read_count == 0 ? NO_DEADLINE : peer->read_ns + cluster->stall_ns;
+    uint64_t rules_ns = purges_pass_on(store, peer, now_ns);
     hints_flush(peer);
     if (now_ns >= reads_ns) {
         peer->has_stalled = true;
@@ -302,7 +309,7 @@ static uint64_t serve_link(struct store *store, struct peer *peer, uint64_t now_
     } else {
         send_frames(cluster->transport, peer->link_id, &peer->output);
     }
-    return MIN(calls_ns, reads_ns);
+    return MIN(MIN(calls_ns, reads_ns), rules_ns);
 }
 
 uint64_t peers_advance(struct store *store, uint64_t now_ns)
@@ -312,12 +319,15 @@ uint64_t peers_advance(struct store *store, uint64_t now_ns)
     for (struct peer *peer = LIST_FIRST(&cluster->peers), *next; peer; peer = next) {
         next = LIST_NEXT(peer, link);
         uint64_t peer_ns = NO_DEADLINE;
+        peer->has_left = peer->link_id == 0 && !is_wanted(cluster, peer);
         if (peer->is_up) {
             peer_ns = serve_link(store, peer, now_ns);
-        } else if (peer->link_id == 0 && is_wanted(cluster, peer)) {
-            peer_ns = try_to_connect(cluster, peer, now_ns);
-        } else if (peer->link_id == 0) {
+        } else if (peer->has_left && now_ns < peer->remembered_ns) {
+            peer_ns = peer->remembered_ns;
+        } else if (peer->has_left) {
             peer_free(peer);
+        } else if (peer->link_id == 0) {
+            peer_ns = try_to_connect(cluster, peer, now_ns);
         }
         next_ns = MIN(next_ns, peer_ns);
     }

@@ -225,6 +225,19 @@ void pull_leave(struct store *store, struct ticket *ticket)
     ticket->pull = NULL;
 }
 
+// The offerer is about to treat its own as copies. The pull's hold ranks ours anew when it ends.
+static void adopt_copies(struct store *store, const struct fetch_request *request)
+{
+    const struct shard_run *runs = (const struct shard_run *)(request + 1);
+    for (uint32_t i = 0; i < request->run_count; i++) {
+        struct chunk *chunk = index_find(&store->index, &runs[i].key);
+        if (chunk && chunk->space && chunk->is_copy) {
+            chunk->is_copy = false;
+            disk_enqueue(store, chunk, true);
+        }
+    }
+}
+
 bool pull_take_offer(struct store *store, struct guest *guest, struct message *message)
 {
     const struct fetch_request *request = MESSAGE_TAKE(message, struct fetch_request, 1);
@@ -242,6 +255,7 @@ bool pull_take_offer(struct store *store, struct guest *guest, struct message *m
     }
     pull->offerer = &guest->session;
     pull->offer_id = message->frame.id;
+    adopt_copies(store, request);
     start_round(store, pull);
     return true;
 }

@@ -8,6 +8,10 @@
 #include "base/status.h"
 #include "kvstore/peers/state.h"
 
+enum {
+    RULES_IN_A_FRAME = 1 << 16
+};
+
 struct purge {
     struct session barrier; // first; our own drives answer here
     LIST_ENTRY(purge) link;
@@ -20,20 +24,42 @@ struct purge {
     struct buffer missed; // text
 };
 
+// Whatever changes a rule gives it the highest generation, so the older ones need not go again.
 void purges_share(struct store *store, struct peer *peer)
 {
-    if (peer->rules_sent == store->cluster->rules_version) {
+    if (peer->rules_sent == store->purges.generation) {
         return;
     }
-    peer->rules_sent = store->cluster->rules_version;
     const struct purge_rule *rules = store->purges.sorted.data;
-    size_t start = wire_begin(&peer->output, MESSAGE_PURGE, 0, KVF_OK);
-    for (size_t i = 0; i < BUFFER_COUNT(store->purges.sorted, struct purge_rule); i++) {
-        if (rules[i].shared_generation != 0) {
-            BUFFER_PUSH(&peer->output, rules[i]);
+    size_t count = BUFFER_COUNT(store->purges.sorted, struct purge_rule);
+    for (size_t first = 0; first < count; first += RULES_IN_A_FRAME) {
+        size_t start = wire_begin(&peer->output, MESSAGE_PURGE, 0, KVF_OK);
+        for (size_t i = first; i < MIN(first + RULES_IN_A_FRAME, count); i++) {
+            if (rules[i].shared_generation != 0 && rules[i].generation > peer->rules_sent) {
+                BUFFER_PUSH(&peer->output, rules[i]);
+            }
         }
+        wire_end(&peer->output, start);
     }
-    wire_end(&peer->output, start);
+    peer->rules_sent = store->purges.generation;
+}
+
+uint64_t purges_pass_on(struct store *store, struct peer *peer, uint64_t now_ns)
+{
+    if (peer->rules_sent != store->purges.generation && now_ns < store->cluster->rules_due_ns) {
+        return store->cluster->rules_due_ns;
+    }
+    purges_share(store, peer);
+    return NO_DEADLINE;
+}
+
+// A peer that heard of a purge from us first would report no chunks to the node that began it.
+static void hold_rules_back(struct cluster *cluster)
+{
+    uint64_t now_ns = clock_now_ns();
+    if (now_ns >= cluster->rules_due_ns) {
+        cluster->rules_due_ns = now_ns + patience_ns(cluster);
+    }
 }
 
 bool purges_take(struct store *store, struct guest *guest, struct message *message)
@@ -58,8 +84,8 @@ bool purges_take(struct store *store, struct guest *guest, struct message *messa
     size_t rule_count = BUFFER_COUNT(fresh, struct purge_rule);
     bool is_applied = !fresh.failed && purge_apply(store, fresh.data, rule_count, &count) == KVF_OK;
     buffer_free(&fresh);
-    store->cluster->rules_version += rule_count > 0;
     if (is_applied && is_asked) {
+        hold_rules_back(store->cluster);
         barrier_start(store, &guest->session, message->frame, count);
     }
     return is_applied && message->rest_bytes == 0;
@@ -93,7 +119,6 @@ void cluster_purge(struct store *store, struct session *session, uint64_t id,
                    const struct purge_rule *rule, uint64_t count)
 {
     struct cluster *cluster = store->cluster;
-    cluster->rules_version++;
     struct purge *purge = calloc(1, sizeof *purge);
     if (!purge) {
         session_refuse(session, MESSAGE_PURGE, id, FAIL_NO_MEMORY());
@@ -124,7 +149,7 @@ void cluster_purge(struct store *store, struct session *session, uint64_t id,
 static void purge_free(struct store *store, struct purge *purge)
 {
     LIST_REMOVE(purge, link);
-    peers_give_up(store->cluster, purge);
+    peers_give_up(store->cluster, purge, false);
     store_end_session(store, &purge->barrier);
     buffer_free(&purge->missed);
     free(purge);

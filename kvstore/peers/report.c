@@ -12,7 +12,7 @@ void cluster_metrics(struct store *store, struct buffer *out)
     metrics_declare(out, "peer_up", "gauge", "1 while the link to a peer is up.");
     const struct peer *peer;
     LIST_FOREACH(peer, &cluster->peers, link) {
-        if (!peer->is_alias) {
+        if (!peer->is_alias && !peer->has_left) {
             metrics_sample(out, "peer_up", "address", peer->address, peer->is_up);
         }
     }
@@ -55,7 +55,7 @@ json_t *cluster_json(struct store *store)
     const struct peer *peer;
     LIST_FOREACH(peer, &cluster->peers, link) {
         up_count += peer->is_up;
-        if (!peer->is_alias) {
+        if (!peer->is_alias && !peer->has_left) {
             json_array_insert_new(peers, 0, peer_json(peer));
         }
     }

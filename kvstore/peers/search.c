@@ -81,7 +81,7 @@ void search_start(struct store *store, struct search *search)
     LIST_INSERT_HEAD(&store->cluster->searches, search, link);
 }
 
-static void stop(struct cluster *cluster, struct search *search)
+static void stop(struct cluster *cluster, struct search *search, bool has_timed_out)
 {
     if (search->is_going) {
         search->is_going = false;
@@ -89,13 +89,13 @@ static void stop(struct cluster *cluster, struct search *search)
     }
     if (search->call_count > 0) {
         search->call_count = 0;
-        peers_give_up(cluster, search);
+        peers_give_up(cluster, search, has_timed_out);
     }
 }
 
 void search_end(struct cluster *cluster, struct search *search)
 {
-    stop(cluster, search);
+    stop(cluster, search, false);
     buffer_free(&search->keys);
     buffer_free(&search->tails);
 }
@@ -107,7 +107,7 @@ void searches_finish(struct store *store, uint64_t now_ns)
         next = LIST_NEXT(search, link);
         if (search->call_count == 0 || now_ns >= search->deadline_ns) {
             store->counters.peer_timeouts += search->call_count;
-            stop(store->cluster, search);
+            stop(store->cluster, search, true);
             search->on_done(store, search);
         }
     }

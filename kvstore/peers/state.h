@@ -29,6 +29,7 @@ struct call {
     void (*on_reply)(struct store *store, const struct call *call, struct message *reply);
     void *owner;
     uint32_t detail; // the owner's
+    bool is_late;
 };
 
 struct peer {
@@ -38,19 +39,21 @@ struct peer {
     bool is_listed;            // by --peers or etcd; any other has come as a guest
     bool is_up;
     bool is_alias;   // of this node, or of a peer that we reach under another address
+    bool has_left;   // neither listed nor a guest any more, and kept only for purges to name
     link_id link_id; // 0 between tries
     uint64_t node_id;
     struct peer_status status;
 
+    uint64_t remembered_ns; // until then it is kept, even if it has left
     uint64_t retry_ns;
     uint32_t pause_ms; // before the next try; it doubles until the peer is of use
-    bool has_stalled;  // so that only a read shows that it works again
+    bool has_stalled;  // or failed a read, so that only a read shows that it works again
 
     struct buffer output;
     struct buffer hints; // not sent yet
-    uint64_t rules_sent; // the version of them
+    uint64_t rules_sent; // our purges' generation when it was last told of them
     TAILQ_HEAD(, call) calls;
-    uint32_t late_count; // of calls that were given up; until they are answered it is not asked
+    uint32_t late_count; // of calls that timed out; until they are answered it is not asked
     uint32_t read_count;
     uint64_t heard_ns; // when it last answered, or was first asked
     uint64_t read_ns;  // likewise for reads
@@ -88,7 +91,7 @@ struct cluster {
     LIST_HEAD(, pull) pulls;
     LIST_HEAD(, part) parts;
     LIST_HEAD(, purge) purges;
-    uint64_t rules_version;
+    uint64_t rules_due_ns; // before this, new rules go to a peer only ahead of a fetch
     uint32_t pull_counts[PULL_COUNT_PLACES];
 
     uint32_t offer_count;
@@ -131,8 +134,8 @@ struct peer *peer_for_anchor(const struct cluster *cluster, uint16_t anchor, boo
 struct call *peer_call(struct store *store, struct peer *peer, enum message_type type,
                        const struct buffer *body, struct call call);
 
-// Nobody waits for this owner's calls any more.
-void peers_give_up(struct cluster *cluster, const void *owner);
+// Nobody waits for this owner's calls any more. `are_late` says that this is their peers' fault.
+void peers_give_up(struct cluster *cluster, const void *owner, bool are_late);
 
 void peer_came_up(struct store *store, struct peer *peer, const struct transport_event *event);
 bool peer_handle(struct store *store, struct peer *peer, struct message *message);
@@ -217,6 +220,9 @@ void offers_advance(struct store *store, uint64_t now_ns);
 
 // Passes on the cluster's rules, if the peer may lack any.
 void purges_share(struct store *store, struct peer *peer);
+
+// Likewise, once the node that began a purge has had its time. Returns when to call it again.
+uint64_t purges_pass_on(struct store *store, struct peer *peer, uint64_t now_ns);
 bool purges_take(struct store *store, struct guest *guest, struct message *message);
 void purges_finish(struct store *store, uint64_t now_ns);
 uint64_t purges_deadline(const struct cluster *cluster);

@@ -1,4 +1,5 @@
 // Peers that die, freeze, stall, lie or are damaged. Each costs a miss, and none a restart.
+#include <endian.h>
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
@@ -19,16 +20,21 @@ static struct text *text;
 static struct rank *writer;
 static struct rank *reader;
 
-// Node 0 has the text, and node 1 knows it.
-static void start_pair(const char *const *flags)
+// And node 1 knows it.
+static void give_node_0_the_text(void)
 {
-    start_nodes(2, flags);
     struct model *model = make_small_model();
     text = make_text(model, (struct text){.length = 12 * SMALL_CHUNK_TOKENS});
     writer = rank_on(0, model, (struct layout){.max_tokens = text->length});
     store_text(writer, text);
     reader = rank_on(1, model, (struct layout){.max_tokens = text->length});
     await_match(1, text, text->length);
+}
+
+static void start_pair(const char *const *flags)
+{
+    start_nodes(2, flags);
+    give_node_0_the_text();
 }
 
 static kvf_op *start_stalled_load(void)
@@ -133,6 +139,25 @@ static void a_purge_voids_a_fetch_in_flight(void **state)
     world.faults->stall_peer_reads = false;
     expect_end(load, KVF_MISS);
     await_match(1, text, 0);
+}
+
+static void a_read_that_outlasts_the_holders_lease_is_not_kept(void **state)
+{
+    start_node(0, IMPATIENT);
+    start_node(1, NO_FLAGS);
+    give_node_0_the_text();
+    kvf_transfer_params params = transfer_of(reader, text);
+    params.timeout_ms = 1000;
+    world.faults->stall_peer_reads = true;
+    EVENTUALLY(run_load(reader, params) == KVF_TIMEOUT && world.faults->stalled_count > 0)
+        ;
+    enter_node(0);
+    assert_nothing_is_pinned();
+    world.faults->stall_peer_reads = false;
+    enter_node(1);
+    assert_nothing_is_pinned();
+    assert_int_equal(stat_of("peer_read_bytes", NULL), 0);
+    expect_recovery();
 }
 
 static void damage_at_the_holder_fails_one_load_and_is_dropped_there_too(void **state)
@@ -263,6 +288,36 @@ static void a_request_cannot_draw_an_answer_too_long_to_send(void **state)
     close_rogue();
 }
 
+// The rogue stands for a node that can reach only one of the two.
+static void a_purge_is_passed_on_over_links_that_are_up_however_many_rules_there_are(void **state)
+{
+    start_pair(FLAGS("--peer-stall-ms", "4000"));
+    open_rogue();
+    struct purge_rule rule = {.shared_generation = 1};
+    uint32_t most_rules = TRANSPORT_MAX_MESSAGE_BYTES / sizeof rule;
+    struct buffer frames = {0};
+    for (uint32_t count = 1; count < most_rules;) {
+        size_t start = wire_begin(&frames, MESSAGE_PURGE, 0, KVF_OK);
+        for (uint32_t end = count + most_rules / 2 + 1; count < end; count++) {
+            uint32_t rising = htobe32(count);
+            memcpy(&rule.target, &rising, sizeof rising);
+            BUFFER_PUSH(&frames, rule);
+        }
+        wire_end(&frames, start);
+        assert_true(is_tolerated(&frames, 0));
+    }
+    store_text(reader, text);
+    start_node(2, NO_FLAGS);
+    await_match(2, text, text->length);
+
+    struct purge_rule all = {.shared_generation = 1};
+    wire_put(&frames, MESSAGE_PURGE, 1, &all, sizeof all);
+    assert_true(is_tolerated(&frames, 0));
+    close_rogue();
+    await_match(1, text, 0);
+    await_peers(0, 2);
+}
+
 // No later purge could be ordered after it.
 static void a_purge_of_the_last_generation_is_refused(void **state)
 {
@@ -285,9 +340,11 @@ int main(int count, char **arguments)
         NODES_TEST(a_peer_that_answers_while_its_data_stalls_is_dropped_and_tried_again),
         NODES_TEST(a_fetch_turns_to_the_next_holder),
         NODES_TEST(a_purge_voids_a_fetch_in_flight),
+        NODES_TEST(a_read_that_outlasts_the_holders_lease_is_not_kept),
         NODES_TEST(damage_at_the_holder_fails_one_load_and_is_dropped_there_too),
         NODES_TEST(malformed_messages_end_only_their_link),
         NODES_TEST(a_request_cannot_draw_an_answer_too_long_to_send),
+        NODES_TEST(a_purge_is_passed_on_over_links_that_are_up_however_many_rules_there_are),
         NODES_TEST(a_purge_of_the_last_generation_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

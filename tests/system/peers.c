@@ -1,8 +1,10 @@
 // The other nodes as a tier: what one has computed, each can load.
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "tests/support/nodes.h"
+#include "tools/commands/remote.h"
 
 enum {
     CHUNK = SMALL_CHUNK_TOKENS,
@@ -30,6 +32,10 @@ static void a_prefix_and_its_tail_hit_on_every_node_in_any_layout(void **state)
     for (size_t node = 1; node < 3; node++) {
         await_match(node, text, text->length);
         assert_int_equal(look_up(world.client, text).peer_tokens, text->length);
+        kvf_lookup_params local = KVF_INIT(kvf_lookup_params, .flags = KVF_LOOKUP_LOCAL);
+        kvf_match match = {.size = sizeof match};
+        assert_status(kvf_lookup(world.client, text->prompt, &local, &match), KVF_MISS);
+        assert_true(match.peers_unasked);
         struct layout other = {.max_tokens = text->length, .block_tokens = 8, .axes = "BLHPN"};
         struct rank *rank = rank_on(node, model, other);
         assert_int_equal(restore_text(rank, text), text->length);
@@ -90,6 +96,7 @@ static void a_prefix_is_assembled_from_several_nodes_once_for_all_readers(void *
     }
     EVENTUALLY(stat_of("pins", NULL) == COUNT_OF(readers) && world.faults->stalled_count == 3)
         ;
+    usleep(1200 * 1000); // an engine's store would wait for another writer only for a second
     world.faults->stall_peer_reads = false;
     stat_of("pins", NULL); // wakes the store
     for (size_t i = 0; i < COUNT_OF(readers); i++) {
@@ -267,6 +274,26 @@ static void a_purge_reaches_every_node_and_one_that_was_away(void **state)
     assert_ok(load_text(ranks[2], secret));
 }
 
+static size_t count_listed_peers(void)
+{
+    json_t *stat = NULL;
+    assert_ok(remote_stat(world.client, &stat));
+    size_t count = json_array_size(json_object_get(json_object_get(stat, "cluster"), "peers"));
+    json_decref(stat);
+    return count;
+}
+
+// Node 0 knew it only while it was connected, as one knows a member of etcd while its lease lasts.
+static void a_purge_names_a_node_that_has_dropped_out(void **state)
+{
+    start_nodes(2, NO_FLAGS);
+    signal_store(SIGKILL);
+    await_peers(0, 0);
+    EVENTUALLY(count_listed_peers() == 0)
+        ;
+    purge_salt("secret", false, nodes[1].address);
+}
+
 static void a_purge_is_passed_on_by_a_node_that_knew_a_later_one(void **state)
 {
     start_with_disk(0);
@@ -312,6 +339,7 @@ int main(int count, char **arguments)
         NODES_TEST(what_pipeline_stages_stored_is_loaded_whole_at_a_peer),
         NODES_TEST(a_node_with_no_engine_takes_what_another_evicts),
         NODES_TEST(a_purge_reaches_every_node_and_one_that_was_away),
+        NODES_TEST(a_purge_names_a_node_that_has_dropped_out),
         NODES_TEST(a_purge_is_passed_on_by_a_node_that_knew_a_later_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
