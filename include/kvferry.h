@@ -336,11 +336,17 @@ KVF_API void kvf_pages_free(kvf_pages *pages);
 
 /* ---- Lookups and holds ----------------------------------------------------------------------- */
 
+enum {
+    /* Asks this node alone, and so never waits for the network. */
+    KVF_LOOKUP_LOCAL = 1 << 0,
+};
+
 typedef struct kvf_lookup_params {
     size_t size;
     uint32_t spare_tokens;   /* leave at least this many of the prompt's last tokens unmatched */
     uint32_t token_multiple; /* match a multiple of this, such as your block size */
     uint32_t timeout_ms;     /* default 250 */
+    uint32_t flags;
 } kvf_lookup_params;
 
 typedef struct kvf_match {
@@ -349,12 +355,13 @@ typedef struct kvf_match {
     uint32_t stored_tokens; /* where the chunk that holds its last token ends; pass it to a load */
     uint32_t ram_tokens;    /* how many of `tokens` are in this node's RAM */
     uint32_t peer_tokens;   /* how many must come from another node; the rest are on disk */
+    bool peers_unasked;     /* without KVF_LOOKUP_LOCAL there might be more, after a miss too */
 } kvf_match;
 
 /*
  * Finds the longest prefix held, and has no side effect: it may be gone by the time of the load.
- * Returns KVF_OK for a hit. With any other status the match is zero, so the caller can just go on.
- * `params` may be NULL.
+ * Returns KVF_OK for a hit. With any other status the match has no tokens, so the caller can just
+ * go on. `params` may be NULL.
  */
 KVF_API kvf_status kvf_lookup(kvf_client *client, kvf_prompt *prompt,
                               const kvf_lookup_params *params, kvf_match *match);

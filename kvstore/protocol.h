@@ -85,12 +85,14 @@ enum tail_scope {
 struct lookup_request {
     uint32_t key_count;
     uint16_t needed_groups; // stop at the first chunk that lacks one of these
-    uint16_t tails;
+    uint8_t tails;
+    uint8_t is_local;
 };
 
 struct lookup_reply {
     uint32_t state_count; // for the keys before the stop, and for the key that caused it
     uint32_t tail_count;
+    uint32_t peers_unasked; // though they may have more
 };
 
 struct tail_place {

@@ -19,6 +19,7 @@ struct lookup {
     kvf_client *client;
     kvf_prompt *prompt;
     uint64_t deadline_ns;
+    bool is_local;
     struct matcher matcher;
     struct buffer request;
     struct answer chain;
@@ -69,7 +70,7 @@ static kvf_status match_full_chunks(struct lookup *lookup)
     uint16_t full_groups = space->groups_with[KVF_ATTENTION_FULL];
     bool is_all_full = full_groups == (1U << space->shape.group_count) - 1;
     struct lookup_request request = {count + 1, full_groups,
-                                     is_all_full ? TAILS_OF_LAST : TAILS_OF_ALL};
+                                     is_all_full ? TAILS_OF_LAST : TAILS_OF_ALL, lookup->is_local};
     BUFFER_PUSH(&lookup->request, request);
     buffer_append(&lookup->request, keys, request.key_count * sizeof *keys);
     for (uint32_t i = 0; i <= count; i++) {
@@ -117,7 +118,7 @@ static kvf_status match_tails(struct lookup *lookup)
         return KVF_OK;
     }
     struct lookup_request request = {(uint32_t)BUFFER_COUNT(lookup->tail_ends, uint32_t), 0,
-                                     TAILS_NONE};
+                                     TAILS_NONE, lookup->is_local};
     memcpy(lookup->request.data, &request, sizeof request);
     for (uint32_t i = 0; i < request.key_count; i++) {
         add_anchor(lookup, ends[i]);
@@ -133,9 +134,12 @@ static kvf_status run_lookup(struct lookup *lookup)
 {
     TRY(match_full_chunks(lookup));
     TRY(match_tails(lookup));
-    const kvf_match *best = &lookup->matcher.best;
+    kvf_match *best = &lookup->matcher.best;
+    best->peers_unasked = lookup->chain.counts.peers_unasked || lookup->tails.counts.peers_unasked;
     struct lookup_outcome outcome = {lookup->matcher.most_tokens, best->tokens, lookup->saw_shards};
-    client_tell(lookup->client, MESSAGE_OUTCOME, &outcome, sizeof outcome);
+    if (!best->peers_unasked) { // or the lookup that follows is the one to count
+        client_tell(lookup->client, MESSAGE_OUTCOME, &outcome, sizeof outcome);
+    }
     prompt_note_end(lookup->prompt, best->stored_tokens);
     return best->tokens > 0 ? KVF_OK : FAIL(KVF_MISS, "the store holds no prefix of the prompt");
 }
@@ -158,19 +162,24 @@ kvf_status kvf_lookup(kvf_client *client, kvf_prompt *prompt, const kvf_lookup_p
     if (!client || !prompt) {
         return FAIL(KVF_INVALID, "the %s is NULL", client ? "prompt" : "client");
     }
+    if (own.flags & ~KVF_LOOKUP_LOCAL) {
+        return FAIL(KVF_UNSUPPORTED, "libkvferry %s does not know the lookup flags %#x",
+                    kvf_version(), own.flags);
+    }
     uint32_t length = kvf_prompt_length(prompt);
     struct lookup lookup = {
         .client = client,
         .prompt = prompt,
         .deadline_ns =
             deadline_after_ms(own.timeout_ms ? own.timeout_ms : DEFAULT_LOOKUP_TIMEOUT_MS),
+        .is_local = own.flags & KVF_LOOKUP_LOCAL,
         .matcher.space = prompt->space,
         .matcher.most_tokens = length - MIN(length, own.spare_tokens),
         .matcher.token_multiple = least_common_multiple(MAX(own.token_multiple, 1),
                                                         MAX(prompt->space->opaque_block_tokens, 1)),
     };
     kvf_status status = run_lookup(&lookup);
-    if (status == KVF_OK) {
+    if (status == KVF_OK || status == KVF_MISS) {
         params_write(match, &lookup.matcher.best, sizeof lookup.matcher.best);
     }
     buffer_free(&lookup.request);

@@ -64,6 +64,26 @@ static void add_peers_tails(const struct peer_states *peers, uint32_t first, uin
     }
 }
 
+// The first key of which the peers may have more than we do, counting the tails beneath it. A tail
+// beneath the root is worth a request only for a short prompt.
+static uint32_t first_to_ask(const struct store *store, const struct lookup_request *request)
+{
+    if (!store->cluster) {
+        return request->key_count;
+    }
+    const kvf_digest *keys = (const kvf_digest *)(request + 1);
+    bool is_chain = request->tails != TAILS_NONE;
+    uint32_t first = is_chain;
+    for (const struct chunk *chunk; first < request->key_count; first++) {
+        chunk = index_find(&store->index, &keys[first]);
+        if (!chunk || !chunk->space ||
+            chunk->covered != (1U << chunk->space->shape.group_count) - 1) {
+            break;
+        }
+    }
+    return is_chain && (first > 1 || request->key_count <= 2) ? first - 1 : first;
+}
+
 void lookup_answer(struct store *store, struct session *session, uint64_t id,
                    const struct lookup_request *request, const struct peer_states *peers,
                    uint64_t started_ns)
@@ -79,7 +99,9 @@ void lookup_answer(struct store *store, struct session *session, uint64_t id,
         }
     }
     struct lookup_reply reply = {(uint32_t)BUFFER_COUNT(states, struct chunk_state),
-                                 (uint32_t)BUFFER_COUNT(tails, struct tail_place)};
+                                 (uint32_t)BUFFER_COUNT(tails, struct tail_place),
+                                 request->is_local &&
+                                     first_to_ask(store, request) < request->key_count};
     size_t start = wire_begin(&session->output, MESSAGE_LOOKUP, id, KVF_OK);
     BUFFER_PUSH(&session->output, reply);
     buffer_append(&session->output, tails.data, tails.size);
@@ -89,23 +111,6 @@ void lookup_answer(struct store *store, struct session *session, uint64_t id,
     buffer_free(&states);
     buffer_free(&tails);
     histogram_add(&store->counters.durations[TIMED_LOOKUP], clock_now_ns() - started_ns);
-}
-
-// The first key of which the peers may have more than we do, counting the tails beneath it. A tail
-// beneath the root is worth a request only for a short prompt.
-static uint32_t first_to_ask(const struct index *index, const struct lookup_request *request)
-{
-    const kvf_digest *keys = (const kvf_digest *)(request + 1);
-    bool is_chain = request->tails != TAILS_NONE;
-    uint32_t first = is_chain;
-    for (const struct chunk *chunk; first < request->key_count; first++) {
-        chunk = index_find(index, &keys[first]);
-        if (!chunk || !chunk->space ||
-            chunk->covered != (1U << chunk->space->shape.group_count) - 1) {
-            break;
-        }
-    }
-    return is_chain && (first > 1 || request->key_count <= 2) ? first - 1 : first;
 }
 
 bool handle_lookup(struct store *store, struct session *session, struct message *message)
@@ -118,7 +123,7 @@ bool handle_lookup(struct store *store, struct session *session, struct message 
         !MESSAGE_TAKE(message, uint16_t, request->key_count)) {
         return false;
     }
-    uint32_t first = store->cluster ? first_to_ask(&store->index, request) : request->key_count;
+    uint32_t first = request->is_local ? request->key_count : first_to_ask(store, request);
     if (first == request->key_count || !cluster_look_up(store, session, &whole, first)) {
         lookup_answer(store, session, message->frame.id, request, NULL, started_ns);
     }

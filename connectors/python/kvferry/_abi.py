@@ -25,6 +25,7 @@ KVF_CLIENT_REQUIRE_STORE = 1 << 2
 KVF_CLIENT_WATCH = 1 << 3
 KVF_MEMORY_HOST = 0
 KVF_MEMORY_CUDA = 1
+KVF_LOOKUP_LOCAL = 1 << 0
 KVF_TRANSFER_UNORDERED = 1 << 0
 KVF_TRANSFER_WAIT_FOR_ROOM = 1 << 1
 
@@ -147,6 +148,7 @@ class kvf_lookup_params(Growable):
         ("spare_tokens", c_uint32),
         ("token_multiple", c_uint32),
         ("timeout_ms", c_uint32),
+        ("flags", c_uint32),
     )
 
 
@@ -157,6 +159,7 @@ class kvf_match(Growable):
         ("stored_tokens", c_uint32),
         ("ram_tokens", c_uint32),
         ("peer_tokens", c_uint32),
+        ("peers_unasked", c_bool),
     )
 
 

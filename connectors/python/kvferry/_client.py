@@ -39,6 +39,7 @@ class Match:
     ram_tokens: int  #: how many of `tokens` are in this node's RAM
     status: Status
     peer_tokens: int = 0  #: how many must come from another node; the rest are on disk
+    peers_unasked: bool = False  #: a lookup that is not `local` might find more
 
     def __bool__(self) -> bool:
         return self.tokens > 0
@@ -133,24 +134,33 @@ class Client(Resource):
         *,
         spare_tokens: int = 0,
         token_multiple: int = 1,
+        local: bool = False,
         timeout_ms: int | None = None,
     ) -> Match:
         """Finds the longest prefix held, without holding it. Only a wrong argument raises.
 
         The match leaves at least `spare_tokens` of the prompt's end unmatched, and is a multiple
-        of `token_multiple`.
+        of `token_multiple`. A `local` lookup asks no other node.
         """
         params = _abi.kvf_lookup_params(
             spare_tokens=unsigned("spare_tokens", spare_tokens),
             token_multiple=unsigned("token_multiple", token_multiple),
             timeout_ms=unsigned("timeout_ms", timeout_ms),
+            flags=_abi.KVF_LOOKUP_LOCAL if local else 0,
         )
         match = _abi.kvf_match()
         with self._handle as client, prompt._handle as chain:
             status = Status(library().kvf_lookup(client, chain, params, match))
             if status is Status.INVALID:
                 check(status.value)
-        return Match(match.tokens, match.stored_tokens, match.ram_tokens, status, match.peer_tokens)
+        return Match(
+            match.tokens,
+            match.stored_tokens,
+            match.ram_tokens,
+            status,
+            match.peer_tokens,
+            match.peers_unasked,
+        )
 
     def hold(
         self,

@@ -1,5 +1,7 @@
 """What one engine stores, another loads: whatever its layout, its ranks or its kind."""
 
+import threading
+
 import checkpoints
 import pytest
 import torch
@@ -69,6 +71,29 @@ def test_an_engine_on_another_node_hits(start, two_nodes, checkpoint):
     connector.get_external_cache_hit_sources = record_sources
     assert engine.answer(PROMPT) == (reference(path, PROMPT), HIT)
     assert sources == {"p2p": HIT}
+
+
+def test_others_run_while_a_request_waits_for_a_frozen_peer(start, two_nodes, checkpoint):
+    path = checkpoint()
+    engine = start(path, two_nodes[1])
+    running = engine.add(PROMPT, greedy(40))
+    engine.step_until(lambda: engine.request(running).num_output_tokens)
+    thawed = threading.Event()
+    client = engine.scheduler.connector._scheduler._client
+    lookup = client.lookup
+
+    def look_up_at_a_frozen_peer(prompt, *, local=False, **options):
+        assert local or thawed.wait(timeout=120)
+        return lookup(prompt, local=local, **options)
+
+    client.lookup = look_up_at_a_frozen_peer
+    other = make_prompt(100, seed=2)
+    waiting = engine.add(other)
+    engine.step_until(lambda: running in engine.results)
+    assert engine.request(waiting).num_computed_tokens == 0
+    thawed.set()
+    engine.settle()
+    assert engine.results[waiting] == (reference(path, other), 0)
 
 
 def test_vllm_reads_what_our_own_engine_stored(start, store, checkpoint):

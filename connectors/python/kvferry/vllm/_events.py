@@ -91,8 +91,6 @@ class Advertiser:
 
     def _add(self, sequence: Sequence) -> None:
         match = self._find(sequence)
-        if match.peer_tokens:  # this store would not hear of their loss
-            return
         request = sequence.request
         hashes = resolve_block_hashes(
             request.block_hashes, self._pool.hash_block_size, self._block_tokens

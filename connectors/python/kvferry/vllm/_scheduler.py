@@ -21,6 +21,7 @@ from kvferry.vllm._events import Advertiser
 from kvferry.vllm._identity import find_checkpoint
 from kvferry.vllm._messages import Identity, Job, Outcome, Report, Step, Table, WeightChange
 from kvferry.vllm._planner import Planner
+from kvferry.vllm._searches import Searches
 from kvferry.vllm._sequence import NO_MATCH, Sequence
 from kvferry.vllm._stats import Stats
 from kvferry.vllm._traits import TraitReader
@@ -60,6 +61,7 @@ class Scheduler:
         self._loads = bool(config.kv_transfer_config.is_kv_consumer)
         self._stores = bool(config.kv_transfer_config.is_kv_producer)
         self._client = options.connect(lookup_only=True, watch=manager.enable_kv_cache_events)
+        self._searches = Searches(self._client, options.tenant, block_tokens)
         self._advertiser = None
         if manager.enable_kv_cache_events:
             self._advertiser = Advertiser(self._client, manager, self._namespace, self._held)
@@ -88,8 +90,8 @@ class Scheduler:
 
     # ---- Lookups and loads ----
 
-    def lookup(self, request: Any, local_tokens: int) -> int:
-        """How many tokens beyond vLLM's own can be loaded. It holds nothing."""
+    def lookup(self, request: Any, local_tokens: int) -> int | None:
+        """How many tokens beyond vLLM's own can be loaded; None while peers are being asked."""
         sequence = self._sequence_of(request)
         if sequence is None:
             return 0
@@ -97,10 +99,16 @@ class Scheduler:
         sequence.match = NO_MATCH if sequence.has_loaded else self._find(sequence, spare_tokens=1)
         if not self._loads or request.skip_reading_external_kv:
             return 0
+        if sequence.match.peers_unasked:
+            match = self._searches.find(sequence, self._namespace)
+            if match is None:
+                return None
+            if match.tokens > sequence.match.tokens:
+                sequence.match = match
         return max(sequence.match.tokens - local_tokens, 0)
 
     def may_load(self, request: Any) -> bool:
-        return self._loads and self.lookup(request, 0) > 0
+        return self._loads and self.lookup(request, 0) != 0
 
     def match_of(self, request: Any) -> Match:
         sequence = self._sequences.get(request.request_id)
@@ -135,7 +143,10 @@ class Scheduler:
 
     def _find(self, sequence: Sequence, spare_tokens: int) -> Match:
         match = self._client.lookup(
-            sequence.full_prompt(), spare_tokens=spare_tokens, token_multiple=self._block_tokens
+            sequence.full_prompt(),
+            spare_tokens=spare_tokens,
+            token_multiple=self._block_tokens,
+            local=True,
         )
         self._store_is_silent = match.status is Status.TIMEOUT
         return match
@@ -153,6 +164,7 @@ class Scheduler:
         for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
             self._planner.take_states(request_id, offers)
         self._planner.note_schedule(output.num_scheduled_tokens)
+        self._searches.end_step()
         step, self._next = self._next, Step(self._next.number + 1)
         return step
 
@@ -161,6 +173,7 @@ class Scheduler:
         if sequence is None:
             return
         sequence.has_loaded = False
+        self._searches.forget(sequence)
         if self._advertiser and sequence.match:
             self._advertiser.note(sequence)
         if self._stores and not (given_tokens and self._prefix_cache_is_stale):
@@ -180,6 +193,7 @@ class Scheduler:
         self._planner.finish(request.request_id)
         sequence = self._sequences.pop(request.request_id, None)
         if sequence is not None:
+            self._searches.forget(sequence)
             self._next.ended_sequences.append(sequence.id)
             if not self._advertiser:  # which looks it up again when its last store has ended
                 sequence.prompt.close()
@@ -269,6 +283,7 @@ class Scheduler:
         return self._advertiser.take_events() if self._advertiser else []
 
     def close(self) -> None:
+        self._searches.close()
         self._client.close()
 
     # ---- Resets and new weights ----
@@ -313,6 +328,7 @@ class Scheduler:
         first_step = self._first_step_since_reset
         self._prefix_cache_is_stale = first_step is not None and first_step < change.step
         for sequence in filter(None, self._sequences.values()):
+            self._searches.forget(sequence)
             sequence.start_over(sequence.traits.prompt(self._namespace, self._options.tenant))
         for request_id, run in list(self._planner.runs.items()):
             if run.first_step < change.step or (run.given_tokens and self._prefix_cache_is_stale):

@@ -31,12 +31,12 @@ class Sequence:
     def full_prompt(self) -> Prompt:
         end = self.request.num_tokens
         if end > self.hashed_tokens:
-            self.prompt.append(self._tokens(self.hashed_tokens, end))
+            self.prompt.append(self.tokens(self.hashed_tokens, end))
             self.hashed_tokens = end
         return self.prompt
 
     def take_unsent_tokens(self, end_token: int) -> array[int]:
-        tokens = self._tokens(self.sent_tokens, max(self.sent_tokens, end_token))
+        tokens = self.tokens(self.sent_tokens, max(self.sent_tokens, end_token))
         self.sent_tokens += len(tokens)
         return tokens
 
@@ -46,6 +46,6 @@ class Sequence:
         self.match = NO_MATCH
         self.hashed_tokens = self.sent_tokens = 0
 
-    def _tokens(self, first: int, end: int) -> array[int]:
+    def tokens(self, first: int, end: int) -> array[int]:
         # The public view of vLLM's array would make a Python object of each.
         return array("I", memoryview(self.request._all_token_ids)[first:end].tobytes())
