@@ -49,6 +49,7 @@ static void fail(struct engine *engine)
         snprintf(mailbox->failure, sizeof mailbox->failure, "%s", kvf_last_error());
         mailbox->has_failed = true;
         pthread_mutex_unlock(&mailbox->lock);
+        wakeup_send(mailbox->event_fd); // there may be no request left to end
     }
 }
 

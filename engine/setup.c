@@ -5,14 +5,12 @@
 #include <sys/eventfd.h>
 
 #include "base/digest.h"
-#include "base/files.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/private_fd.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "engine/checkpoint/json_file.h"
 #include "engine/state.h"
 #include "kernels/kv/cuda_module.h"
 
@@ -30,7 +28,10 @@ enum {
 kvf_status engine_check_folder(const char *folder)
 {
     struct config config;
-    return config_read(folder, &config);
+    struct buffer text = {0};
+    kvf_status status = config_read(folder, &config, &text);
+    buffer_free(&text);
+    return status;
 }
 
 // ---- The device ----
@@ -126,10 +127,12 @@ static kvf_status allocate_pool(struct engine *engine, const struct engine_param
     uint32_t *length = &engine->facts.max_model_len;
     uint64_t useful = divide_up(*length, model->block_tokens) * (uint64_t)params->max_sequences;
     uint64_t block_count = params->block_count ? params->block_count : MIN(fitting, useful);
-    if (block_count > most_blocks || block_count > facts.free_bytes / block_bytes) {
+    uint64_t reserve_bytes = facts.memory == KVF_MEMORY_HOST ? 0 : GPU_RESERVE_BYTES;
+    uint64_t spare_bytes = facts.free_bytes - MIN(facts.free_bytes, reserve_bytes);
+    if (block_count > most_blocks || block_count > spare_bytes / block_bytes) {
         return FAIL(KVF_INVALID, "--kv-blocks asks for %s, and %s has %s free",
                     format_size(block_count * block_bytes).text, facts.name,
-                    format_size(facts.free_bytes).text);
+                    format_size(spare_bytes).text);
     }
     uint32_t pool_tokens = (uint32_t)block_count * model->block_tokens;
     if (pool_tokens < MAX(params->max_model_len, 2)) {
@@ -153,7 +156,7 @@ static kvf_status open_model(struct engine *engine, const struct engine_params *
                              struct device_params *limits)
 {
     struct config *config = &engine->config;
-    TRY(config_read(params->folder, config));
+    TRY(config_read(params->folder, config, &engine->config_text));
     if (params->max_model_len > config->context_tokens) {
         return FAIL(KVF_INVALID, "--max-model-len is %u, and the model's context has %u tokens",
                     params->max_model_len, config->context_tokens);
@@ -196,15 +199,11 @@ static kvf_status open_tiers(struct engine *engine, const struct engine_params *
         .socket_path = params->socket_path,
         .store_flags = params->store_flags,
         .name = params->name,
+        .config_json = engine->config_text.data,
         .timeout_ms = params->store_timeout_ms,
     };
     TRY(take_fingerprint(engine, params->folder, &tiers.fingerprint));
-    struct buffer text = {0};
-    kvf_status status = read_whole_file(path_format("%s/config.json", params->folder).text, &text);
-    tiers.config_json = text.data;
-    status = status == KVF_OK ? tiers_open(&tiers, &engine->model, &engine->tiers) : status;
-    buffer_free(&text);
-    return status;
+    return tiers_open(&tiers, &engine->model, &engine->tiers);
 }
 
 static kvf_status start(struct engine *engine, const struct engine_params *params)
@@ -286,6 +285,7 @@ void engine_close(struct engine *engine)
     safetensors_close(engine->tensors);
     buffer_free(&engine->mailbox.events.tokens);
     buffer_free(&engine->taken.tokens);
+    buffer_free(&engine->config_text);
     close_fd(&engine->mailbox.event_fd);
     free(engine);
 }

@@ -61,6 +61,7 @@ struct engine {
     // Fixed once it is open.
     struct engine_facts facts;
     struct config config;
+    struct buffer config_text; // names the KV; the file may have been replaced since
     struct safetensors *tensors;
     bool computes_from_files; // the device reads the weights where they are mapped
     uint32_t steps_in_flight;

@@ -31,7 +31,6 @@ struct tiers {
     kvf_namespace *space;
     kvf_pages *pages;
     uint32_t timeout_ms;
-    bool is_embedded;
 
     struct transfer_queue moving;
     uint32_t transfer_count;
@@ -219,7 +218,7 @@ static void end_transfer(struct tiers *tiers, struct transfer *transfer,
         if (status != KVF_OK) {
             note_failure(tiers, &tiers->counts.failed_saves, "save", status);
         }
-        scheduler_saved(scheduler, transfer->sequence);
+        scheduler_saved(scheduler, transfer->sequence, status == KVF_OK);
     }
     kvf_op_free(transfer->op);
     free(transfer);
@@ -231,9 +230,10 @@ static bool is_over(const struct transfer *transfer, const struct scheduler *sch
     if (!transfer->op) {
         return true;
     }
-    if (transfer->is_restore
-            ? transfer->sequence->state == SEQUENCE_ENDED
-            : scheduler->is_starved && clock_now_ns() > transfer->started_ns + SAVE_PATIENCE_NS) {
+    enum sequence_state state = transfer->sequence->state;
+    bool keeps_others_waiting = scheduler->is_starved && state != SEQUENCE_RUNNING &&
+                                clock_now_ns() > transfer->started_ns + SAVE_PATIENCE_NS;
+    if (transfer->is_restore ? state == SEQUENCE_ENDED : keeps_others_waiting) {
         kvf_op_cancel(transfer->op);
     }
     return kvf_op_poll(transfer->op) != KVF_PENDING && kvf_op_released(transfer->op);
@@ -320,7 +320,7 @@ static kvf_status start(struct tiers *tiers, const struct tiers_params *params,
     TRY(create_namespace(tiers, params, model));
     kvf_client_params client = KVF_INIT(kvf_client_params, .socket_path = params->socket_path,
                                         .store_flags = params->store_flags,
-                                        .flags = tiers->is_embedded ? KVF_CLIENT_EMBED : 0);
+                                        .flags = params->store_flags ? KVF_CLIENT_EMBED : 0);
     TRY(kvf_client_open(&client, &tiers->client));
     TRY(register_pages(tiers, model));
     TRY(thread_start(&tiers->thread, "kvf-lookups", run_lookups, tiers));
@@ -335,7 +335,6 @@ kvf_status tiers_open(const struct tiers_params *params, const struct model *mod
     TRY(tiers ? KVF_OK : FAIL_NO_MEMORY());
     *tiers = (struct tiers){
         .timeout_ms = params->timeout_ms,
-        .is_embedded = params->store_flags != NULL,
         .moving = STAILQ_HEAD_INITIALIZER(tiers->moving),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
@@ -362,7 +361,7 @@ void tiers_close(struct tiers *tiers)
         pthread_cond_broadcast(&tiers->changed);
         pthread_mutex_unlock(&tiers->lock);
         pthread_join(tiers->thread, NULL);
-        if (!tiers->is_embedded && kvf_client_connected(tiers->client) &&
+        if (kvf_client_connected(tiers->client) &&
             kvf_client_flush(tiers->client, tiers->timeout_ms) != KVF_OK) {
             LOG_WARNING("the store has not written everything to disk yet: %s", kvf_last_error());
         }

@@ -35,7 +35,7 @@ struct tiers;
 kvf_status tiers_open(const struct tiers_params *params, const struct model *model,
                       struct tiers **tiers);
 
-// Call it with no transfer left. An embedded store flushes; another is asked to.
+// Call it with no transfer left. The store is asked to flush.
 void tiers_close(struct tiers *tiers);
 
 // The scheduler's hooks of these names.

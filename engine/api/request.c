@@ -1,5 +1,6 @@
 #include "engine/api/request.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +9,8 @@
 #include "engine/api/sampling_fields.h"
 
 enum {
-    DEFAULT_COMPLETION_TOKENS = 16
+    DEFAULT_COMPLETION_TOKENS = 16,
+    MAX_UNSTREAMED_TOKENS = 1 << 24,
 };
 
 void check_model_name(const struct served_model *model, const char *name, struct problem *problem)
@@ -114,6 +116,27 @@ static void fit_prompt(const struct request *request, struct prompt *prompt, uin
     }
 }
 
+// An answer that is not streamed is built in memory.
+static void check_answer_size(const struct request *request, struct problem *problem)
+{
+    const struct sampling *sampling = &request->sampling;
+    uint64_t listed = 1 + (sampling->wants_logprobs ? sampling->top_count : 0);
+    bool repeats_prompt = request->echoes || request->returns_token_ids;
+    uint64_t total = 0;
+    for (size_t i = 0; i < request->prompt_count; i++) {
+        const struct prompt *prompt = &request->prompts[i];
+        total += request->n * (prompt->max_tokens * listed +
+                               (repeats_prompt ? BUFFER_COUNT(prompt->tokens, uint32_t) : 0));
+    }
+    if (!request->streams && total > MAX_UNSTREAMED_TOKENS) {
+        problem_set(problem, PROBLEM_BAD_VALUE, "stream",
+                    "is needed for an answer that may list %" PRIu64
+                    " tokens, more than %d. Or ask "
+                    "for fewer choices, tokens or log probabilities",
+                    total, MAX_UNSTREAMED_TOKENS);
+    }
+}
+
 // The prompt comes last, so that a mistake elsewhere is answered without tokenizing it.
 static void read_generation(struct request *request, const struct served_model *model,
                             struct fields *fields)
@@ -131,6 +154,7 @@ static void read_generation(struct request *request, const struct served_model *
         fit_prompt(request, &request->prompts[i], model->facts.max_model_len, max_tokens,
                    fields->problem);
     }
+    check_answer_size(request, fields->problem);
 }
 
 void request_read(struct request *request, const struct served_model *model, const char *body,

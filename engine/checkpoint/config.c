@@ -203,23 +203,27 @@ static kvf_status read_generation(const json_t *json, struct config *config)
     return add_eos_tokens(json, config);
 }
 
-static kvf_status read_file(const char *folder, const char *name, struct config *config,
+static kvf_status read_file(const char *folder, const char *name, struct buffer *text,
+                            struct config *config,
                             kvf_status (*read)(const json_t *, struct config *))
 {
     json_t *json = NULL;
-    TRY(json_file_read(folder, name, &json));
+    TRY(json_file_read_with_text(folder, name, &json, text));
     kvf_status status = read(json, config);
     json_decref(json);
     return status == KVF_OK ? KVF_OK : FAIL(status, "%s/%s: %s", folder, name, kvf_last_error());
 }
 
-kvf_status config_read(const char *folder, struct config *config)
+kvf_status config_read(const char *folder, struct config *config, struct buffer *text)
 {
     *config = (struct config){
         .norm_epsilon = 1e-6F,
         .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
     };
-    TRY(read_file(folder, "config.json", config, read_model));
-    kvf_status status = read_file(folder, "generation_config.json", config, read_generation);
+    TRY(read_file(folder, "config.json", text, config, read_model));
+    struct buffer generation = {0};
+    kvf_status status =
+        read_file(folder, "generation_config.json", &generation, config, read_generation);
+    buffer_free(&generation);
     return status == KVF_MISS ? KVF_OK : status;
 }

@@ -2,6 +2,7 @@
 #ifndef KVFERRY_ENGINE_CHECKPOINT_CONFIG_H
 #define KVFERRY_ENGINE_CHECKPOINT_CONFIG_H
 
+#include "base/buffer.h"
 #include "engine/checkpoint/rope.h"
 #include "engine/engine.h"
 
@@ -35,7 +36,8 @@ struct config {
     struct sampling sampling;
 };
 
-// A model that the engine cannot run is refused by the name of what it lacks.
-kvf_status config_read(const char *folder, struct config *config);
+// A model that the engine cannot run is refused by the name of what it lacks. `text` gets the
+// config.json that was read; free it whatever is returned.
+kvf_status config_read(const char *folder, struct config *config, struct buffer *text);
 
 #endif

@@ -45,15 +45,13 @@ static json_t *parse(const struct buffer *text, json_error_t *error)
     return value;
 }
 
-kvf_status json_file_read(const char *folder, const char *name, json_t **object)
+kvf_status json_file_read_with_text(const char *folder, const char *name, json_t **object,
+                                    struct buffer *text)
 {
     struct path path = path_format("%s/%s", folder, name);
-    struct buffer text = {0};
+    TRY(read_whole_file(path.text, text));
     json_error_t error;
-    kvf_status status = read_whole_file(path.text, &text);
-    json_t *value = status == KVF_OK ? parse(&text, &error) : NULL;
-    buffer_free(&text);
-    TRY(status);
+    json_t *value = parse(text, &error);
     if (!value) {
         return FAIL(KVF_CORRUPT, "%s is not JSON: line %d: %s", path.text, error.line, error.text);
     }
@@ -63,4 +61,12 @@ kvf_status json_file_read(const char *folder, const char *name, json_t **object)
     }
     *object = value;
     return KVF_OK;
+}
+
+kvf_status json_file_read(const char *folder, const char *name, json_t **object)
+{
+    struct buffer text = {0};
+    kvf_status status = json_file_read_with_text(folder, name, object, &text);
+    buffer_free(&text);
+    return status;
 }

@@ -69,6 +69,10 @@ static void save_progress(struct scheduler *scheduler, struct sequence *sequence
     if (!is_leaving && end != sequence->prompt_count) {
         end -= end % scheduler->params.chunk_tokens;
     }
+    if (is_leaving && sequence->has_save_gap) {
+        sequence->has_save_gap = false;
+        sequence->saved_count = 0;
+    }
     if (hooks->save && end > sequence->saved_count) {
         sequence->transfer_count += hooks->save(hooks->context, sequence, end);
         sequence->saved_count = end;
@@ -204,8 +208,9 @@ void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
     settle(scheduler, sequence);
 }
 
-void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence)
+void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, bool succeeded)
 {
+    sequence->has_save_gap |= !succeeded && is_active(sequence);
     sequence->transfer_count--;
     settle(scheduler, sequence);
 }

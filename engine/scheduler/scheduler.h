@@ -115,6 +115,8 @@ struct restored {
 
 void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
                         struct restored restored);
-void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence);
+
+// After a failure, all is offered once more when the sequence leaves: a gap would end every hit.
+void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, bool succeeded);
 
 #endif

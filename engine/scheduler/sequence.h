@@ -39,6 +39,7 @@ struct sequence {
     uint32_t planned_count;  // tokens with KV once the steps in flight are over
     uint32_t computed_count; // tokens with KV now
     uint32_t saved_count;    // tokens that the tiers have, or were offered
+    bool has_save_gap;
     struct cached_tokens cached;
 
     int32_t *blocks;

@@ -49,6 +49,7 @@ def saying(**message):
         (TEXT, {"prompt": "a", "metadata": [[]] * 100000}, None, "invalid_json"),
         (TEXT, {"prompt": "\ud800"}, None, "invalid_json"),
         (TEXT, {"prompt": "a", "é" * 200: 1}, "é" * 63 + "\ufffd", "unknown_parameter"),
+        (CHAT, {"n": 128, "logprobs": True, "top_logprobs": 20}, "stream", "invalid_value"),
         (CHAT, {"messages": None}, "messages", "missing_required_parameter"),
         (CHAT, {"messages": []}, "messages", "invalid_value"),
         (CHAT, {"messages": ["hi"]}, "messages[0]", "invalid_type"),

@@ -107,7 +107,7 @@ static void check_saved(struct toy *toy, struct toy_transfer transfer, bool keep
     for (uint32_t at = 0; at < transfer.end_token; at++) {
         kv = noise_bits(kv, transfer.job->expected[at]);
         assert_true(*page_place(toy, &transfer.job->sequence, at) == kv);
-        if (keeps) {
+        if (keeps && at >= transfer.first_token) {
             toy->store[kv % TOY_STORE_PLACES] = kv;
         }
     }
@@ -116,7 +116,8 @@ static void check_saved(struct toy *toy, struct toy_transfer transfer, bool keep
 static bool start_save(void *context, struct sequence *sequence, uint32_t end_token)
 {
     struct toy *toy = context;
-    struct toy_transfer transfer = {(struct toy_job *)sequence, end_token, table_of(sequence)};
+    struct toy_transfer transfer = {(struct toy_job *)sequence, sequence->saved_count, end_token,
+                                    table_of(sequence)};
     check_saved(toy, transfer, false);
     BUFFER_PUSH(&toy->transfers, transfer);
     return true;
@@ -159,7 +160,7 @@ static void poll_transfers(struct toy *toy)
             end_restore(toy, transfer.job, fails);
         } else {
             check_saved(toy, transfer, !fails);
-            scheduler_saved(&toy->scheduler, &transfer.job->sequence);
+            scheduler_saved(&toy->scheduler, &transfer.job->sequence, !fails);
         }
     }
     buffer_free(&polled);

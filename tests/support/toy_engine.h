@@ -43,6 +43,7 @@ struct toy_step {
 
 struct toy_transfer {
     struct toy_job *job;
+    uint32_t first_token;
     uint32_t end_token; // 0 for a restore
     struct toy_table table;
 };
