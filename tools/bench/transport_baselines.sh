@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# What `kvferry bench transport` is held against: each library's own benchmark, and Valkey GETs.
+# What `kvferry bench transport` is held against: each library's own benchmark, Valkey GETs, and
+# Mooncake and NIXL if `python3` has mooncake-transfer-engine and nixl-cu12.
 # Prints GB/s, the median of three runs. Those programs listen on every interface, so they get a
 # network namespace with nothing but loopback.
 #
@@ -54,6 +55,11 @@ valkey() {
         awk -F'"' -v mib=$mib '$2 == "GET" { print $4 * 2 * mib / 1e9 }'
 }
 
+# NAME [VARIABLE=VALUE...]
+rival() {
+    env NIXL_TELEMETRY_ENABLE=n "${@:2}" timeout 300 python3 "${0%/*}/transport_rivals.py" "$1" | tail -n 1
+}
+
 report() {
     local name=$1
     shift
@@ -62,6 +68,10 @@ report() {
 
 has() {
     command -v "$1" >/dev/null || { echo "skipping $1, which is not installed" >&2; return 1; }
+}
+
+has_module() {
+    python3 -c "import $1" 2>/dev/null || { echo "skipping $1, which python3 cannot import" >&2; return 1; }
 }
 
 if has ucx_perftest; then
@@ -75,6 +85,16 @@ if has fi_pingpong; then
         report "fi_pingpong, $provider, 2 MiB messages" libfabric $provider $((2 * mib)) 512
         report "fi_pingpong, $provider, 1 GiB messages" libfabric $provider $gib 3
     done
+fi
+if has_module mooncake.engine; then
+    report "Mooncake, tcp" rival mooncake MC_FORCE_TCP=1 MC_LOG_LEVEL=ERROR
+    report "Mooncake, tcp, 2 MiB slices" rival mooncake MC_FORCE_TCP=1 MC_LOG_LEVEL=ERROR MC_TCP_SLICE_SIZE=$((2 * mib))
+fi
+if has_module nixl_cu12; then
+    tcp=(UCX_TLS=tcp UCX_NET_DEVICES=lo)
+    report "NIXL, tcp" rival nixl "${tcp[@]}"
+    report "NIXL, tcp, 256 KiB segments" rival nixl "${tcp[@]}" UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k
+    report "NIXL, shm" rival nixl UCX_TLS="posix,cma,tcp" UCX_NET_DEVICES=lo UCX_MM_ERROR_HANDLING=y
 fi
 if has valkey-server; then
     valkey-server --port 13339 --save '' >/dev/null &
