@@ -17,7 +17,7 @@ void scheduler_close(struct scheduler *scheduler)
 
 static bool is_active(const struct sequence *sequence)
 {
-    return sequence->state == SEQUENCE_RESTORING || sequence->state == SEQUENCE_RUNNING;
+    return sequence->state != SEQUENCE_WAITING && sequence->state != SEQUENCE_ENDED;
 }
 
 static bool goes_before(const struct sequence *a, const struct sequence *b)
@@ -155,23 +155,47 @@ static bool has_room(struct scheduler *scheduler, struct sequence *sequence)
                scheduler->pool.free_count;
 }
 
-static void activate(struct scheduler *scheduler, struct sequence *sequence)
+// Asks the tiers for its KV, unless another sequence is loading the same. Returns its next state.
+static enum sequence_state seek_kv(struct scheduler *scheduler, struct sequence *sequence)
 {
     const struct scheduler_hooks *hooks = &scheduler->params.hooks;
+    struct sequence *other;
+    TAILQ_FOREACH(other, &scheduler->active, link) {
+        if (other->state == SEQUENCE_RESTORING && sequences_go_on_alike(sequence, other)) {
+            return SEQUENCE_FOLLOWING;
+        }
+    }
+    bool is_restoring = hooks->restore && hooks->restore(hooks->context, sequence);
+    sequence->transfer_count += is_restoring;
+    return is_restoring ? SEQUENCE_RESTORING : SEQUENCE_RUNNING;
+}
+
+static void activate(struct scheduler *scheduler, struct sequence *sequence)
+{
     if (sequence->token_count == sequence->prompt_count) {
         sequence->cached = (struct cached_tokens){0};
     }
     sequence_share_prefix(sequence, &scheduler->pool);
     sequence_grow(sequence, &scheduler->pool, sequence->token_count);
-    bool is_restoring = hooks->restore && hooks->restore(hooks->context, sequence);
-    sequence->transfer_count += is_restoring;
     dequeue(scheduler, sequence);
-    enqueue(scheduler, sequence, is_restoring ? SEQUENCE_RESTORING : SEQUENCE_RUNNING);
+    enqueue(scheduler, sequence, seek_kv(scheduler, sequence));
+}
+
+static void advance_followers(struct scheduler *scheduler)
+{
+    struct sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->active, link) {
+        if (sequence->state == SEQUENCE_FOLLOWING) {
+            sequence_share_prefix(sequence, &scheduler->pool);
+            sequence->state = seek_kv(scheduler, sequence);
+        }
+    }
 }
 
 void scheduler_admit(struct scheduler *scheduler)
 {
     scheduler->is_starved = false;
+    advance_followers(scheduler);
     for (struct sequence *next; (next = TAILQ_FIRST(&scheduler->waiting));) {
         bool is_leaving = next->block_count > 0;
         if (!is_leaving && has_room(scheduler, next)) {

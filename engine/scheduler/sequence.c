@@ -121,10 +121,23 @@ static const kvf_digest *block_key(struct sequence *sequence, uint32_t index)
 }
 
 // The last token is always computed, for its logits.
+static bool may_share(const struct sequence *sequence, uint32_t index)
+{
+    return (index + 1) * sequence->block_tokens < sequence->token_count;
+}
+
 static int32_t find_shared(struct sequence *sequence, const struct block_pool *pool, uint32_t index)
 {
-    bool may_share = (index + 1) * sequence->block_tokens < sequence->token_count;
-    return may_share ? blocks_find(pool, block_key(sequence, index)) : KVF_NO_BLOCK;
+    return may_share(sequence, index) ? blocks_find(pool, block_key(sequence, index))
+                                      : KVF_NO_BLOCK;
+}
+
+bool sequences_go_on_alike(struct sequence *sequence, struct sequence *other)
+{
+    uint32_t index = sequence->planned_count / sequence->block_tokens;
+    return other->planned_count == sequence->planned_count && may_share(sequence, index) &&
+           may_share(other, index) &&
+           digest_equal(block_key(sequence, index), block_key(other, index));
 }
 
 uint32_t sequence_blocks_wanted(struct sequence *sequence, const struct block_pool *pool)

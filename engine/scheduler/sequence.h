@@ -7,6 +7,7 @@
 
 enum sequence_state {
     SEQUENCE_WAITING,   // new or preempted
+    SEQUENCE_FOLLOWING, // has its blocks, and waits to share what another is restoring
     SEQUENCE_RESTORING, // has its blocks, and the tiers are filling them
     SEQUENCE_RUNNING,
     SEQUENCE_ENDED,
@@ -72,6 +73,9 @@ uint32_t sequence_blocks_wanted(struct sequence *sequence, const struct block_po
 
 // Moves on over the blocks that the pool holds already, short of the last token.
 void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool);
+
+// Whether the next block of each has the same KV, and one could share it.
+bool sequences_go_on_alike(struct sequence *sequence, struct sequence *other);
 
 // Takes blocks until `token_count` tokens fit, or none is free. Returns how many tokens fit.
 uint32_t sequence_grow(struct sequence *sequence, struct block_pool *pool, uint32_t token_count);

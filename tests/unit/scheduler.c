@@ -139,6 +139,19 @@ static void others_run_while_a_sequence_waits_for_its_load(void **state)
     assert_int_equal(loading->cached.ram, 29);
 }
 
+static void answers_to_one_prompt_load_it_once(void **state)
+{
+    start(24, 4, 64, true);
+    run_alone(0, JOB(25, 1));
+    run_alone(1, JOB(92, 4)); // takes all the blocks
+    for (int i = 0; i < 3; i++) {
+        toy_submit(&toy, 0, JOB(25, 1));
+    }
+    finish();
+    assert_int_equal(toy.scheduler.counts.ram_tokens, 24);
+    assert_int_equal(toy.scheduler.counts.device_tokens, 2 * 24);
+}
+
 static void an_abort_ends_at_once_and_frees_the_blocks_when_nothing_touches_them(void **state)
 {
     start(16, 2, 8, true);
@@ -299,6 +312,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_preempted_sequence_computes_nothing_twice),
         cmocka_unit_test(nobody_is_preempted_for_blocks_that_are_on_their_way_back),
         cmocka_unit_test(others_run_while_a_sequence_waits_for_its_load),
+        cmocka_unit_test(answers_to_one_prompt_load_it_once),
         cmocka_unit_test(an_abort_ends_at_once_and_frees_the_blocks_when_nothing_touches_them),
         cmocka_unit_test(a_block_that_is_being_saved_is_not_given_up_for_a_shared_one),
         cmocka_unit_test(waiting_for_a_place_among_the_running_is_not_waiting_for_a_save),
