@@ -9,6 +9,7 @@ struct lane {
     struct channel_facts facts;
     struct event *stirred;
     bool is_due; // for progress
+    uint64_t awake_until_ns;
 
     // Rings, in which slice number N lies at N % MAX_SLICES.
     struct slice slices[MAX_SLICES];

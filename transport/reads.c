@@ -1,4 +1,5 @@
 // Cuts reads into slices for whichever lane has room, and serves the peer's.
+#include <sched.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -7,6 +8,10 @@
 
 // A callee that polls does so for this long after it was asked, so a frozen reader costs little.
 #define POLL_NS (50 * NS_PER_MS)
+
+// A lane that has just moved is polled for this long. Waking it for every slice costs a fifth of
+// the speed.
+#define AWAKE_NS (NS_PER_MS / 2)
 
 static bool lies_within(uint64_t offset, uint64_t size_bytes, uint64_t memory_bytes)
 {
@@ -86,6 +91,19 @@ static kvf_status start_slice(struct bulk *bulk, struct lane *lane, struct buffe
     return wants->failed ? FAIL_NO_MEMORY() : KVF_OK;
 }
 
+// Each request wakes the peer, so one asks for at least half a window.
+static bool is_worth_dealing(const struct bulk *bulk)
+{
+    for (const struct lane *lane = bulk->lanes; lane < bulk->lanes + bulk->lane_count; lane++) {
+        if (lane->facts.is_one_sided ||
+            (lane->started_count - lane->retired_count <= MAX_SLICES / 2 &&
+             lane->bytes_in_flight <= lane->facts.window_bytes / 2)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static kvf_status deal(struct bulk *bulk)
 {
     if (!bulk->dealing) {
@@ -128,6 +146,13 @@ static kvf_status advance(struct bulk *bulk, struct lane *lane, bool is_polled)
         return KVF_OK;
     }
     kvf_status status = bulk->backend->progress(lane->channel);
+    uint64_t now_ns = clock_now_ns();
+    if (status == KVF_PENDING && lane->facts.pace == PACE_WAKES) {
+        lane->awake_until_ns = now_ns + AWAKE_NS;
+    } else if (status == KVF_OK && now_ns < lane->awake_until_ns) {
+        sched_yield();
+        status = KVF_PENDING;
+    }
     lane->is_due = status == KVF_PENDING;
     if (status == KVF_OK && lane->stirred && event_add(lane->stirred, NULL) != 0) {
         return FAIL_NO_MEMORY();
@@ -154,7 +179,7 @@ kvf_status bulk_work(struct link *link)
     if (bulk->awaits_turn) {
         return KVF_OK;
     }
-    TRY(deal(bulk));
+    TRY(is_worth_dealing(bulk) ? deal(bulk) : KVF_OK);
     bool is_reading = !STAILQ_EMPTY(&link->reads);
     bool is_served = link->is_incoming && clock_now_ns() < bulk->poll_until_ns;
     bool is_busy = is_reading && bulk->peer_polls;

@@ -26,7 +26,7 @@ wait_for_port() {
 
 # LANE BYTES COUNT
 ucx() {
-    local settings=(UCX_TLS="posix,cma")
+    local settings=(UCX_TLS="posix,cma" UCX_CMA_SEG_SIZE=4m)
     if [[ $1 == tcp ]]; then
         settings=(UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k)
     fi

@@ -196,7 +196,7 @@ static kvf_status open_channel(struct rail *rail, struct channel **result,
         .pace = PACE_WAKES,
         .is_one_sided = rail->params.acts_as_rdma,
         .max_slice_bytes = 4 * MIB,
-        .window_bytes = rail->params.card.kind == CARD_SHARED_MEMORY ? 8 * MIB : 32 * MIB,
+        .window_bytes = 32 * MIB,
     };
     if (rail->params.acts_as_rdma && rail->params.card.kind == CARD_TCP) {
         // UCX 1.13 aborts if a connection breaks while answers to emulated reads are queued.
