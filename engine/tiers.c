@@ -18,6 +18,7 @@ struct transfer {
     struct sequence *sequence;
     struct tiers_entry *entry;
     uint64_t started_ns;
+    uint32_t first_token;
     bool is_restore;
     kvf_status lookup_status;
     kvf_match match;
@@ -63,6 +64,7 @@ static kvf_status update_prompt(const struct tiers *tiers, const struct sequence
 static kvf_status start_op(const struct tiers *tiers, struct transfer *transfer,
                            uint32_t first_token, uint32_t end_token)
 {
+    transfer->first_token = first_token;
     kvf_block_table table = {transfer->sequence->blocks, transfer->sequence->block_count};
     kvf_transfer_params params =
         KVF_INIT(kvf_transfer_params, .prompt = transfer->entry->prompt, .tables = &table,
@@ -218,7 +220,7 @@ static void end_transfer(struct tiers *tiers, struct transfer *transfer,
         if (status != KVF_OK) {
             note_failure(tiers, &tiers->counts.failed_saves, "save", status);
         }
-        scheduler_saved(scheduler, transfer->sequence, status == KVF_OK);
+        scheduler_saved(scheduler, transfer->sequence, transfer->first_token, status);
     }
     kvf_op_free(transfer->op);
     free(transfer);

@@ -131,8 +131,7 @@ static void check_answer_size(const struct request *request, struct problem *pro
     if (!request->streams && total > MAX_UNSTREAMED_TOKENS) {
         problem_set(problem, PROBLEM_BAD_VALUE, "stream",
                     "is needed for an answer that may list %" PRIu64
-                    " tokens, more than %d. Or ask "
-                    "for fewer choices, tokens or log probabilities",
+                    " tokens, more than %d. Or ask for fewer choices, tokens or log probabilities",
                     total, MAX_UNSTREAMED_TOKENS);
     }
 }

@@ -69,9 +69,9 @@ static void save_progress(struct scheduler *scheduler, struct sequence *sequence
     if (!is_leaving && end != sequence->prompt_count) {
         end -= end % scheduler->params.chunk_tokens;
     }
-    if (is_leaving && sequence->has_save_gap) {
-        sequence->has_save_gap = false;
-        sequence->saved_count = 0;
+    if (is_leaving) {
+        sequence->saved_count = MIN(sequence->saved_count, sequence->gap_token);
+        sequence->gap_token = NO_GAP;
     }
     if (hooks->save && end > sequence->saved_count) {
         sequence->transfer_count += hooks->save(hooks->context, sequence, end);
@@ -107,6 +107,7 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
     ASSERT(divide_up(sequence->most_count, sequence->block_tokens) <= scheduler->pool.block_count);
     sequence->priority = scheduler->params.ignores_priority ? 0 : sequence->priority;
+    sequence->gap_token = NO_GAP;
     sequence->arrival = scheduler->arrivals++;
     enqueue(scheduler, sequence, SEQUENCE_WAITING);
 }
@@ -232,9 +233,12 @@ void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
     settle(scheduler, sequence);
 }
 
-void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, bool succeeded)
+void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, uint32_t first_token,
+                     kvf_status status)
 {
-    sequence->has_save_gap |= !succeeded && is_active(sequence);
+    if (status != KVF_OK && status != KVF_PURGED && is_active(sequence)) {
+        sequence->gap_token = MIN(sequence->gap_token, first_token);
+    }
     sequence->transfer_count--;
     settle(scheduler, sequence);
 }

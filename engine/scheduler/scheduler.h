@@ -116,7 +116,9 @@ struct restored {
 void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
                         struct restored restored);
 
-// After a failure, all is offered once more when the sequence leaves: a gap would end every hit.
-void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, bool succeeded);
+// A gap would end every hit, so what failed is offered once more when the sequence leaves. Not so
+// what a purge overtook.
+void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, uint32_t first_token,
+                     kvf_status status);
 
 #endif

@@ -13,6 +13,8 @@ enum sequence_state {
     SEQUENCE_ENDED,
 };
 
+#define NO_GAP UINT32_MAX
+
 enum {
     NO_DRAW = -1
 };
@@ -40,7 +42,7 @@ struct sequence {
     uint32_t planned_count;  // tokens with KV once the steps in flight are over
     uint32_t computed_count; // tokens with KV now
     uint32_t saved_count;    // tokens that the tiers have, or were offered
-    bool has_save_gap;
+    uint32_t gap_token;      // where the first save that failed began
     struct cached_tokens cached;
 
     int32_t *blocks;

@@ -160,7 +160,10 @@ static void poll_transfers(struct toy *toy)
             end_restore(toy, transfer.job, fails);
         } else {
             check_saved(toy, transfer, !fails);
-            scheduler_saved(&toy->scheduler, &transfer.job->sequence, !fails);
+            scheduler_saved(&toy->scheduler, &transfer.job->sequence, transfer.first_token,
+                            !fails        ? KVF_OK
+                            : toy->purges ? KVF_PURGED
+                                          : KVF_TIMEOUT);
         }
     }
     buffer_free(&polled);

@@ -55,6 +55,7 @@ struct toy {
     bool has_tiers;
     bool plans_ahead;
     uint32_t failure_percent; // of transfers
+    bool purges;              // is why saves fail
 
     uint32_t delay_percent; // the chance that a transfer is still going after a round
 

@@ -204,9 +204,10 @@ static void waiting_for_a_place_among_the_running_is_not_waiting_for_a_save(void
     finish();
 }
 
-static void what_could_not_be_saved_is_offered_again_at_the_end(void **state)
+static uint32_t hit_after_failed_saves(bool purges)
 {
     start(16, 4, 64, true);
+    toy.purges = purges;
     toy.failure_percent = 100;
     toy_submit(&toy, 0, JOB(40, 10));
     for (int round = 0; round < 4; round++) {
@@ -215,8 +216,15 @@ static void what_could_not_be_saved_is_offered_again_at_the_end(void **state)
     toy.failure_percent = 0;
     toy_run_until_idle(&toy);
     run_alone(1, JOB(60, 4)); // takes all the blocks
-    assert_int_equal(run_alone(0, JOB(40, 1))->cached.ram, 39);
+    uint32_t hit = run_alone(0, JOB(40, 1))->cached.ram;
     finish();
+    return hit;
+}
+
+static void what_could_not_be_saved_is_offered_again_unless_it_was_purged(void **state)
+{
+    assert_int_equal(hit_after_failed_saves(false), 39);
+    assert_int_equal(hit_after_failed_saves(true), 0);
 }
 
 static void drafts_follow_the_latest_of_the_longest_matches(void **state)
@@ -316,7 +324,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(an_abort_ends_at_once_and_frees_the_blocks_when_nothing_touches_them),
         cmocka_unit_test(a_block_that_is_being_saved_is_not_given_up_for_a_shared_one),
         cmocka_unit_test(waiting_for_a_place_among_the_running_is_not_waiting_for_a_save),
-        cmocka_unit_test(what_could_not_be_saved_is_offered_again_at_the_end),
+        cmocka_unit_test(what_could_not_be_saved_is_offered_again_unless_it_was_purged),
         cmocka_unit_test(drafts_follow_the_latest_of_the_longest_matches),
         cmocka_unit_test(any_traffic_gets_the_right_answers_and_leaves_no_block),
     };

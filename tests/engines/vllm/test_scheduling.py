@@ -198,6 +198,22 @@ def test_a_hit_that_is_gone_by_its_load_fails_once_and_is_computed(
     assert engine.answer(PROMPT) == (reference(path, PROMPT), promised[0].tokens)
 
 
+def test_a_store_that_a_purge_overtook_is_not_tried_again(start, store, checkpoint):
+    engine = start(checkpoint(), store)
+    half = engine.scheduler.connector._scheduler
+    take_outcome = half._take_outcome
+
+    def overtake_the_first(outcome):
+        half._take_outcome = take_outcome
+        half._client.purge(all=True)
+        take_outcome(outcome._replace(status=kvferry.Status.PURGED))
+
+    half._take_outcome = overtake_the_first
+    engine.answer(PROMPT, greedy(60))
+    assert engine.results_of("store")[0] == "purged"
+    assert engine.answer(PROMPT).cached == 0
+
+
 def test_blocks_stay_untouched_while_a_stuck_store_may_read_them(start, store, checkpoint):
     path = checkpoint()
     engine = start(path, store, {"timeout_ms": 600_000}, **TINY, num_gpu_blocks_override=18)

@@ -244,7 +244,7 @@ class Scheduler:
         pending = self._pending[outcome.job]
         pending.awaited_ranks -= 1
         pending.seconds = max(pending.seconds, outcome.seconds)
-        if outcome.status is not Status.OK:
+        if outcome.status is not Status.OK and pending.status is not Status.PURGED:
             pending.status = outcome.status
         if pending.awaited_ranks > 0:
             return
@@ -258,7 +258,7 @@ class Scheduler:
                 self._advertiser.note(sequence)
         elif job.is_load:
             sequence.match = NO_MATCH
-        else:
+        elif pending.status is not Status.PURGED:  # another try would undo the purge
             self._planner.note_failure(sequence.request.request_id, job.first_token)
 
     def _retire(self, job: Job) -> None:
