@@ -107,7 +107,6 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
     ASSERT(divide_up(sequence->most_count, sequence->block_tokens) <= scheduler->pool.block_count);
     sequence->priority = scheduler->params.ignores_priority ? 0 : sequence->priority;
-    sequence->gap_token = NO_GAP;
     sequence->arrival = scheduler->arrivals++;
     enqueue(scheduler, sequence, SEQUENCE_WAITING);
 }

@@ -38,6 +38,7 @@ kvf_status sequence_init(struct sequence *sequence, const struct job_params *par
                                  sizeof *params->tokens),
         .token_count = params->token_count,
         .awaited_draw = NO_DRAW,
+        .gap_token = NO_GAP,
         .blocks = malloc(most_blocks * sizeof *sequence->blocks),
         .keys = malloc((most_blocks + 1) * sizeof *sequence->keys),
         .key_count = 1,
