@@ -9,6 +9,7 @@
  *   kvf_prompt_create      one per request; append its tokens
  *   kvf_lookup, kvf_load   how much of the prompt is held, and bring it into pages
  *   kvf_store              keep what was computed
+ *   kvf_give, kvf_take     hand a prompt from an engine that prefills to one that decodes
  *
  * Conventions
  *   - A structure that begins with `size` can grow. Zero it and set `size` to its sizeof, as
@@ -39,6 +40,7 @@ enum {
     KVF_MAX_CHUNK_TOKENS = 256,
     KVF_MAX_PARTS = 4,
     KVF_NO_BLOCK = -1,
+    KVF_NODE_BYTES = 272,
 };
 
 /* ---- Status and logging ---------------------------------------------------------------------- */
@@ -274,8 +276,8 @@ KVF_API kvf_status kvf_client_purge(kvf_client *client, const kvf_purge_params *
                                     uint64_t *chunk_count);
 
 /*
- * Free the client's operations and pages first. An embedded store flushes and stops, and another
- * client that has KVF_CLIENT_EMBED takes over.
+ * Free the client's hand-offs, operations and pages first. An embedded store serves its leases,
+ * flushes and stops, and another client that has KVF_CLIENT_EMBED takes over.
  */
 KVF_API void kvf_client_close(kvf_client *client);
 
@@ -368,19 +370,18 @@ KVF_API kvf_status kvf_lookup(kvf_client *client, kvf_prompt *prompt,
 
 typedef struct kvf_hold_params {
     size_t size;
-    uint64_t id;         /* yours to choose; not 0. All clients of a store share the lease ids */
+    uint64_t id;         /* yours to choose; not 0 */
     uint32_t end_token;  /* holds the chunks up to here: a match's `stored_tokens` */
-    uint32_t lease_ms;   /* 0 for a pin, which ends with this client; a lease outlives it */
     uint32_t timeout_ms; /* default 250 */
 } kvf_hold_params;
 
 /*
- * Keeps chunks, stored already or later, from eviction. Holding an id again replaces or renews.
- * After KVF_TIMEOUT there is no pin of that id, but there may be a lease.
+ * Keeps chunks, stored already or later, from eviction for as long as this client lives. Holding an
+ * id again replaces that hold. After KVF_TIMEOUT there is no hold of that id.
  */
 KVF_API kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_params *params);
 
-/* Ends this client's pin of that id, or else the lease. It does not wait for the store. */
+/* Ends this client's hold of that id. It does not wait for the store. */
 KVF_API void kvf_unhold(kvf_client *client, uint64_t id);
 
 /* ---- Transfers ------------------------------------------------------------------------------- */
@@ -461,6 +462,69 @@ KVF_API bool kvf_op_released(kvf_op *op);
 
 /* Cancels, and waits until the pages are released. It does not block once they are. */
 KVF_API void kvf_op_free(kvf_op *op);
+
+/* ---- Hand-offs ------------------------------------------------------------------------------- */
+
+/*
+ * A prompt's KV on its way from the engine that prefills it to the one that decodes. One client of
+ * each engine takes part, which may be lookup-only. The KV itself moves by ordinary stores and
+ * loads.
+ *
+ *   to prefill: kvf_give, and wait for KVF_OK; compute and store; kvf_handoff_finish. Tell the
+ *               other engine the id and the state's `node`.
+ *   to decode:  kvf_take, which brings the chunks to this node as they are stored. Look up and load
+ *               once it has ended, however it did, or as the state's `tokens` grow. Compute the
+ * rest.
+ */
+typedef struct kvf_handoff kvf_handoff;
+
+enum {
+    /* The take may come before the give. Without this, an unknown id is KVF_MISS. */
+    KVF_HANDOFF_EARLY = 1 << 0,
+};
+
+typedef struct kvf_handoff_params {
+    size_t size;
+    uint64_t id; /* random, not 0, and never used again */
+    kvf_prompt *prompt;
+    uint32_t end_token; /* where the giver's last store ends; default: the prompt's end */
+    /*
+     * Default 30 s. How long a give waits for its lease, and then that lease for a take; how long
+     * a take waits for the next chunk.
+     */
+    uint32_t timeout_ms;
+    const char *node; /* takes: the giver's. Any but this node or a peer is KVF_UNAVAILABLE */
+    uint32_t flags;   /* takes */
+} kvf_handoff_params;
+
+typedef struct kvf_handoff_state {
+    size_t size;
+    uint32_t tokens;           /* takes: this node holds the prompt up to here */
+    uint32_t peer_tokens;      /* how many it has fetched for that */
+    char node[KVF_NODE_BYTES]; /* this node's name, HOST:PORT; empty until the store has answered */
+} kvf_handoff_state;
+
+/*
+ * These return at once, and fail only for a wrong argument or lack of memory. A give ends when it
+ * has a lease, which waits for room in the store's --handoff-ram. A take ends when all chunks are
+ * here, which they may be already, and that ends the lease. They stay until the take is freed.
+ */
+KVF_API kvf_status kvf_give(kvf_client *client, const kvf_handoff_params *params,
+                            kvf_handoff **handoff);
+KVF_API kvf_status kvf_take(kvf_client *client, const kvf_handoff_params *params,
+                            kvf_handoff **handoff);
+
+/* The result, or KVF_PENDING. `state` may be NULL. */
+KVF_API kvf_status kvf_handoff_poll(kvf_handoff *handoff, kvf_handoff_state *state);
+
+/* Waits for the end, and returns the result. */
+KVF_API kvf_status kvf_handoff_wait(kvf_handoff *handoff);
+
+/* A giver's stores have ended. Its lease now outlives the hand-off and the client. */
+KVF_API void kvf_handoff_finish(kvf_handoff *handoff);
+
+/* Ends the lease, on whichever node it is, unless this is a finished give. It does not wait. */
+KVF_API void kvf_handoff_free(kvf_handoff *handoff);
 
 #ifdef __cplusplus
 }

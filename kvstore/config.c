@@ -29,11 +29,13 @@ const struct flag store_flags[] = {
      "the RAM tier (default: 8GiB, or a quarter of memory if less)"},
     {"disk", OPTION_LIST, FIELD(disks), "DIR", "a directory for the disk tier; one for each drive"},
     {"disk-size", OPTION_SIZE, FIELD(disk_bytes), "SIZE", "the disk tier, over all its drives"},
+    {"handoff-ram", OPTION_SIZE, FIELD(handoff_bytes), "SIZE",
+     "that prefill/decode may hold, each way (default: half of --ram)"},
     {"metrics", OPTION_TEXT, FIELD(metrics_address), "HOST:PORT", "serve /metrics and /health"},
     {"socket-group", OPTION_TEXT, FIELD(socket_group), "GROUP",
      "let this group connect, and so read all KV"},
     {"flush-timeout-ms", OPTION_COUNT, FIELD(flush_timeout_ms), "N",
-     "how long to go on writing when told to stop (default: 30000)"},
+     "when told to stop: for leases, and then for the disk (default: 30000)"},
     {"stall-timeout-ms", OPTION_COUNT, FIELD(stall_timeout_ms), "N",
      "give up a drive that is silent for this long (default: 30000)"},
     {"discard-unknown-format", OPTION_SWITCH, FIELD(discard_unknown_format), NULL,
@@ -81,6 +83,11 @@ static kvf_status check_ram(struct store_config *config)
         return FAIL(KVF_INVALID, "--ram is %s, but this machine or container has only %s",
                     format_size(config->ram_bytes).text, format_size(memory_bytes).text);
     }
+    if (config->handoff_bytes > config->ram_bytes) {
+        return FAIL(KVF_INVALID, "--handoff-ram is a part of --ram, and so at most %s",
+                    format_size(config->ram_bytes).text);
+    }
+    config->handoff_bytes = config->handoff_bytes ? config->handoff_bytes : config->ram_bytes / 2;
     return KVF_OK;
 }
 

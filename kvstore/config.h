@@ -28,6 +28,7 @@ struct store_config {
     const char *metrics_address;
     const char *log_level;
     uint64_t ram_bytes;
+    uint64_t handoff_bytes;
     struct text_list disks;
     uint64_t disk_bytes; // over all drives
     uint64_t flush_timeout_ms;

@@ -40,12 +40,19 @@ enum message_type {
     MESSAGE_WATCH = 13,  // nothing -> from then on, replies of chunk_changes; an empty one if
                          // there were too many
 
+    MESSAGE_HANDOFF_GIVE = 14,    // handoff_request, keys -> handoff_news, at once and on changes
+    MESSAGE_HANDOFF_TAKE = 15,    // handoff_request, keys, the giving node's name -> likewise
+    MESSAGE_HANDOFF_FINISH = 16,  // with a give's id: all is stored, and the lease stays; no reply
+    MESSAGE_HANDOFF_ABANDON = 17, // with either's id, over or not: its lease ends; no reply
+
     // Between stores only: see kvstore/peers/messages.h.
     MESSAGE_HINTS = 64,   // hints; no reply
     MESSAGE_LOCATE = 65,  // locate_request, a uint64_t for each key -> locations
     MESSAGE_OFFER = 66,   // fetch_request, shard_runs -> nothing, once they have been fetched
     MESSAGE_SUSPECT = 67, // a key; no reply
     MESSAGE_STATUS = 68,  // peer_status, unasked, to the side that connected
+    MESSAGE_CLAIM = 69,   // claim_request -> claim_reply, shard_runs
+    MESSAGE_UNLEASE = 70, // a hand-off's id; no reply
 };
 
 struct frame {
@@ -185,7 +192,25 @@ struct fetched_piece {
 struct hold_request {
     uint64_t id;
     uint32_t key_count;
-    uint32_t lease_ms;
+    uint32_t unused;
+};
+
+struct handoff_request {
+    uint64_t id;
+    uint64_t size_bytes; // against the budget
+    uint32_t key_count;
+    uint32_t group_count;
+    uint32_t first_chunks[MAX_GROUPS]; // the decode needs each group only from there on
+    uint32_t lease_ms;                 // of a give: how long a finished lease waits for a claim
+    uint32_t is_early;                 // of a take: the lease may not have been asked for yet
+};
+
+// Followed by this node's name, as text.
+struct handoff_news {
+    uint32_t is_over;     // a give has its lease; a take has all its chunks
+    uint32_t ready_count; // of a take's chunks, from the first on
+    uint32_t peer_tokens; // that came from the other node
+    uint32_t unused;
 };
 
 struct purge_request {

@@ -101,6 +101,22 @@ static void serve(struct server *server)
     }
 }
 
+// Their takers may be clients or peers, so all go on being served.
+static void serve_leases(struct server *server)
+{
+    struct store *store = server->connections.store;
+    uint64_t deadline_ns = deadline_after_ms(server->flush_timeout_ms);
+    store->handoffs.is_closing = true;
+    if (store->handoffs.lease_count > 0) {
+        LOG_INFO("waiting for %u hand-offs to be taken", store->handoffs.lease_count);
+    }
+    for (uint64_t next_ns = store_advance(store);
+         store->handoffs.lease_count > 0 && clock_now_ns() < deadline_ns;
+         next_ns = store_advance(store)) {
+        wait_for_events(server, MIN(next_ns, deadline_ns));
+    }
+}
+
 // The server asks for the flush as a client would.
 static kvf_status flush(struct server *server)
 {
@@ -151,6 +167,7 @@ static void *run_server(void *argument)
 {
     struct server *server = argument;
     serve(server);
+    serve_leases(server);
     stop_listening(server);
     kvf_status status = flush(server);
     close_parts(server);
@@ -250,7 +267,7 @@ kvf_status server_start(const struct store_config *config, struct server **start
 
 kvf_status server_stop(struct server *server)
 {
-    uint64_t deadline_ns = deadline_after_ms(server->flush_timeout_ms + CLOSE_TIMEOUT_MS);
+    uint64_t deadline_ns = deadline_after_ms(2 * server->flush_timeout_ms + CLOSE_TIMEOUT_MS);
     server->is_stopping = true;
     wakeup_send(server->wakeup_fd);
     pthread_mutex_lock(&server->lock);

@@ -58,6 +58,7 @@ struct kvf_client {
     uint64_t silent_since_ns; // when a call timed out, if nothing has been heard since; or 0
     uint64_t last_id;
     LIST_HEAD(, call) calls;
+    LIST_HEAD(, kvf_handoff) handoffs;
     struct mapping mapping;
     TAILQ_HEAD(, kvf_op) ops;   // those not yet released, oldest first
     TAILQ_HEAD(, step) awaited; // steps for which a reply is due
@@ -98,6 +99,11 @@ void client_tell(kvf_client *client, enum message_type type, const void *body, s
 // These need the lock.
 void calls_take_reply(kvf_client *client, const struct message *reply);
 void calls_fail(kvf_client *client);
+
+// ---- handoffs.c; these need the lock ----
+
+void handoffs_take_news(kvf_client *client, struct message *reply);
+void handoffs_fail(kvf_client *client);
 
 // ---- changes.c; these need the lock ----
 

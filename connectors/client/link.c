@@ -183,6 +183,8 @@ static bool take_replies(kvf_client *client)
         uint16_t type = reply.frame.type;
         if (type == MESSAGE_RESERVE || type == MESSAGE_PUBLISH || type == MESSAGE_FETCH) {
             ops_take_reply(client, &reply);
+        } else if (type == MESSAGE_HANDOFF_GIVE || type == MESSAGE_HANDOFF_TAKE) {
+            handoffs_take_news(client, &reply);
         } else if (type == MESSAGE_WATCH) {
             changes_take_notice(client, &reply);
         } else {
@@ -236,6 +238,7 @@ static bool run_connection(kvf_client *client)
     exchange(client);
     client->connected = false;
     calls_fail(client);
+    handoffs_fail(client);
     changes_lose(client);
     ops_drain(client, NULL, KVF_UNAVAILABLE);
     wire_send(client->socket_fd, &client->output, NULL);

@@ -29,7 +29,7 @@ kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_param
         return FAIL(KVF_INVALID, "a hold needs a client, a prompt, an id and an end_token");
     }
     uint32_t chunk_count = (uint32_t)divide_up(own.end_token, prompt->space->shape.chunk_tokens);
-    struct hold_request head = {own.id, chunk_count, own.lease_ms};
+    struct hold_request head = {.id = own.id, .key_count = chunk_count};
     struct buffer request = {0};
     BUFFER_PUSH(&request, head);
     kvf_status status = prompt_list_keys(prompt, own.end_token, &request);
@@ -39,7 +39,7 @@ kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_param
     }
     uint32_t timeout_ms = own.timeout_ms ? own.timeout_ms : DEFAULT_LOOKUP_TIMEOUT_MS;
     status = call_for_status(client, MESSAGE_HOLD, &request, timeout_ms);
-    if (status == KVF_TIMEOUT && own.lease_ms == 0) {
+    if (status == KVF_TIMEOUT) {
         kvf_unhold(client, own.id); // the store will come to the request in the end
     }
     return status;

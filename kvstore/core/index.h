@@ -2,6 +2,7 @@
 #ifndef KVFERRY_KVSTORE_CORE_INDEX_H
 #define KVFERRY_KVSTORE_CORE_INDEX_H
 
+#include "base/buffer.h"
 #include "kvstore/core/arena.h"
 #include "kvstore/core/catalog.h"
 
@@ -139,6 +140,9 @@ bool index_has_head(const struct index *index, const struct chunk *chunk,
 
 // A bit for each group of which live shards with one of `flags` have every head and layer.
 uint16_t index_covered_groups(const struct index *index, const struct chunk *chunk, uint32_t flags);
+
+// Appends a shard_run of every head and layer for each of those groups that the chunk has whole.
+void index_list_runs(const struct chunk *chunk, uint32_t groups, struct buffer *runs);
 
 uint64_t index_used_bytes(const struct index *index);
 

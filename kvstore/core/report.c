@@ -16,6 +16,8 @@ struct gauges {
     uint64_t quarantined_bytes;
     uint64_t pins;
     uint64_t leases;
+    uint64_t takes;
+    uint64_t handoff_bytes[2];
     uint64_t queued_chunks;
 };
 
@@ -43,6 +45,9 @@ static const struct labels by_miss_reason = {
                                                     "disk_error", "no_room", "timeout", "peer"}};
 static const struct labels by_drop_reason = {
     "reason", (const char *const[DROP_REASONS + 1]){"no_room", "purged", "timeout", "abandoned"}};
+static const struct labels by_lease_end = {
+    "reason", (const char *const[LEASE_ENDS + 1]){"released", "abandoned", "expired"}};
+static const struct labels by_side = {"side", (const char *const[]){"giving", "taking", NULL}};
 static const char *const operation_names[TIMED_OPERATIONS] = {
     "lookup", "fetch_ram", "fetch_disk", "fetch_peer", "load",
     "store",  "disk_read", "disk_write", "commit"};
@@ -73,6 +78,8 @@ static const struct metric metrics[] = {
     {COUNTER(peer_timeouts), NULL, "Requests to the directory that were not answered in time."},
     {COUNTER(peer_drops), NULL, "Links to other nodes that went down."},
     {COUNTER(peer_offered_chunks), NULL, "Chunks that a spare node took over."},
+    {COUNTER(ended_leases), &by_lease_end, "Leases of hand-offs that have ended."},
+    {COUNTER(handoff_tokens), NULL, "Tokens that hand-offs brought from other nodes."},
     {OCCUPANCY(capacity_bytes), &by_tier, "Bytes that the tier can hold."},
     {OCCUPANCY(used_bytes), &by_tier, "Bytes of the tier in use."},
     {OCCUPANCY(chunks), NULL, "Chunks in any tier."},
@@ -81,8 +88,10 @@ static const struct metric metrics[] = {
     {GAUGE(clients), NULL, "Connections."},
     {GAUGE(transfers), NULL, "Steps of loads and stores in flight; each pins its chunks."},
     {GAUGE(quarantined_bytes), NULL, "RAM that a late or lost transfer may still touch."},
-    {GAUGE(pins), NULL, "Holds that end with their client."},
-    {GAUGE(leases), NULL, "Holds that end at a deadline."},
+    {GAUGE(pins), NULL, "Holds of clients, hand-offs and fetches from other nodes."},
+    {GAUGE(leases), NULL, "Hand-offs that are being given, or wait to be taken."},
+    {GAUGE(takes), NULL, "Hand-offs that are being taken."},
+    {GAUGE(handoff_bytes), &by_side, "The part of --handoff-ram that is in use."},
     {GAUGE(queued_chunks), NULL, "Chunks waiting to be written to disk."},
 };
 
@@ -96,8 +105,11 @@ static struct numbers take_numbers(struct store *store)
         .clients = store->session_count,
         .transfers = store->tickets.count,
         .quarantined_bytes = store->tickets.overdue_pages * PAGE_BYTES,
-        .pins = store->holds.pin_count,
-        .leases = store->holds.lease_count,
+        .pins = store->holds.count,
+        .leases = store->handoffs.lease_count,
+        .takes = store->handoffs.take_count,
+        .handoff_bytes = {store->handoffs.giving.granted_bytes,
+                          store->handoffs.taking.granted_bytes},
         .queued_chunks = store->disk.queued_count,
     };
     return (struct numbers){store->counters, gauges};

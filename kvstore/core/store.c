@@ -13,7 +13,6 @@ typedef bool (*handler)(struct store *store, struct session *session, struct mes
 static kvf_status open_parts(struct store *store, const struct store_config *config, int wakeup_fd)
 {
     tickets_open(&store->tickets);
-    holds_open(&store->holds);
     TRY(disk_tier_claim(&store->disk, config));
     TRY(index_open(&store->index, (config->ram_bytes + config->disk_bytes) / PAGE_BYTES));
     for (size_t tier = 0; tier < TIERS; tier++) {
@@ -22,7 +21,9 @@ static kvf_status open_parts(struct store *store, const struct store_config *con
     TRY(disk_tier_open(store, config, wakeup_fd));
     TRY(pool_open(&store->pool, config->ram_bytes));
     pool_board(&store->pool)->generation = store->purges.generation;
-    return cluster_open(store, config, wakeup_fd);
+    TRY(cluster_open(store, config, wakeup_fd));
+    handoffs_open(store, config);
+    return KVF_OK;
 }
 
 kvf_status store_open(const struct store_config *config, int wakeup_fd, struct store **opened)
@@ -47,6 +48,7 @@ void store_close(struct store *store)
     if (!store) {
         return;
     }
+    handoffs_close(store);
     cluster_close(store);
     disk_tier_close(&store->disk);
     holds_close(&store->holds);
@@ -143,13 +145,23 @@ static bool handle_flush(struct store *store, struct session *session, struct me
 bool store_handle(struct store *store, struct session *session, struct message *message)
 {
     static const handler handlers[] = {
-        [MESSAGE_HELLO] = handle_hello,     [MESSAGE_LOOKUP] = handle_lookup,
-        [MESSAGE_OUTCOME] = handle_outcome, [MESSAGE_RESERVE] = handle_reserve,
-        [MESSAGE_PUBLISH] = handle_publish, [MESSAGE_FETCH] = handle_fetch,
-        [MESSAGE_RELEASE] = handle_release, [MESSAGE_HOLD] = handle_hold,
-        [MESSAGE_UNHOLD] = handle_unhold,   [MESSAGE_FLUSH] = handle_flush,
-        [MESSAGE_PURGE] = handle_purge,     [MESSAGE_STAT] = handle_stat,
+        [MESSAGE_HELLO] = handle_hello,
+        [MESSAGE_LOOKUP] = handle_lookup,
+        [MESSAGE_OUTCOME] = handle_outcome,
+        [MESSAGE_RESERVE] = handle_reserve,
+        [MESSAGE_PUBLISH] = handle_publish,
+        [MESSAGE_FETCH] = handle_fetch,
+        [MESSAGE_RELEASE] = handle_release,
+        [MESSAGE_HOLD] = handle_hold,
+        [MESSAGE_UNHOLD] = handle_unhold,
+        [MESSAGE_FLUSH] = handle_flush,
+        [MESSAGE_PURGE] = handle_purge,
+        [MESSAGE_STAT] = handle_stat,
         [MESSAGE_WATCH] = handle_watch,
+        [MESSAGE_HANDOFF_GIVE] = handle_give,
+        [MESSAGE_HANDOFF_TAKE] = handle_take,
+        [MESSAGE_HANDOFF_FINISH] = handle_finish,
+        [MESSAGE_HANDOFF_ABANDON] = handle_abandon,
     };
     uint16_t type = message->frame.type;
     bool expected =
@@ -173,6 +185,9 @@ void store_silence_session(struct store *store, struct session *session)
     barriers_forget(store, session);
     holds_forget(store, session);
     watchers_forget(session);
+    if (session->kind <= SESSION_GUEST) {
+        handoffs_forget(store, session);
+    }
     if (store->cluster && session->kind <= SESSION_GUEST) {
         cluster_forget_session(store, session);
     }
@@ -205,10 +220,10 @@ static void forget_unused_spaces(struct store *store)
 uint64_t store_advance(struct store *store)
 {
     uint64_t now_ns = clock_now_ns();
-    uint64_t holds_ns = holds_advance(store, now_ns);
     disk_collect(store, now_ns);
     cluster_receive(store, now_ns);
     disk_start_writes(store, now_ns);
+    uint64_t handoffs_ns = handoffs_advance(store, now_ns);
     uint64_t tickets_ns = tickets_advance(store, now_ns);
     if (store->has_unused_spaces) {
         forget_unused_spaces(store);
@@ -217,5 +232,5 @@ uint64_t store_advance(struct store *store)
     uint64_t disk_ns = disk_start_commits(store, now_ns);
     watchers_send(&store->watchers);
     uint64_t cluster_ns = cluster_send(store, now_ns);
-    return MIN(MIN(disk_ns, cluster_ns), MIN(holds_ns, tickets_ns));
+    return MIN(MIN(disk_ns, cluster_ns), MIN(handoffs_ns, tickets_ns));
 }

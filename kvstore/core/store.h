@@ -13,6 +13,7 @@
 #include "kvstore/core/tickets.h"
 #include "kvstore/core/watchers.h"
 #include "kvstore/disk/tier.h"
+#include "kvstore/handoff/handoffs.h"
 #include "kvstore/wire.h"
 
 enum miss_reason {
@@ -76,6 +77,8 @@ struct counters {
     uint64_t peer_timeouts;
     uint64_t peer_drops;
     uint64_t peer_offered_chunks;
+    uint64_t ended_leases[LEASE_ENDS];
+    uint64_t handoff_tokens;
     struct histogram durations[TIMED_OPERATIONS];
 };
 
@@ -118,6 +121,7 @@ struct store {
     struct purge_rules purges;
     struct tickets tickets;
     struct holds holds;
+    struct handoffs handoffs;
     struct watchers watchers;
     struct disk_tier disk;
     struct cluster *cluster; // or NULL

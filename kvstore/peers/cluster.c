@@ -183,6 +183,11 @@ void cluster_forget_session(struct store *store, const struct session *session)
     purges_forget(store, session);
 }
 
+const char *cluster_address(const struct store *store)
+{
+    return transport_address(store->cluster->transport);
+}
+
 void cluster_suspect(struct store *store, const kvf_digest *key)
 {
     struct peer *peer;

@@ -56,7 +56,27 @@ void pull_leave(struct store *store, struct ticket *ticket);
 // Answers a peer's fetch, which has been granted.
 void cluster_grant(struct store *store, struct ticket *ticket);
 
+// ---- Hand-offs; these may be called on any node ----
+
+// Asks the peer of that name. The claimer gets one MESSAGE_CLAIM, unless this fails.
+kvf_status cluster_claim(struct store *store, const char *node, struct claim_request request,
+                         struct session *claimer);
+
+// `token_count` is of the chunks that came, and that we did not have.
+typedef void pull_callback(struct store *store, struct session *claimer, uint32_t token_count);
+
+// Brings runs from that peer. After KVF_OK the callback is called once, perhaps already.
+// KVF_PENDING says that the peer is behind with its answers.
+kvf_status cluster_pull(struct store *store, const char *node, const struct shard_run *runs,
+                        uint32_t run_count, struct session *claimer, pull_callback *on_pulled);
+void cluster_unlease(struct store *store, const char *node, uint64_t id);
+
+// It hears no more of its claims and pulls.
+void cluster_forget_claimer(struct store *store, const struct session *claimer);
+
 // ---- Purges and reports ----
+
+const char *cluster_address(const struct store *store);
 
 // Sends a rule that has been applied here to every peer, and answers the client when all of them,
 // and our drives, have it or are too late. `count` is of the chunks that were killed here.

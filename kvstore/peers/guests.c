@@ -133,6 +133,10 @@ bool guest_handle(struct store *store, struct guest *guest, struct message *mess
         return locate(store, guest, message);
     case MESSAGE_OFFER:
         return pull_take_offer(store, guest, message);
+    case MESSAGE_CLAIM:
+        return handle_claim(store, &guest->session, message);
+    case MESSAGE_UNLEASE:
+        return handle_unlease(store, message);
     case MESSAGE_SUSPECT:
         return check_suspect(store, message);
     default:

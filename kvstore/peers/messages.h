@@ -45,6 +45,27 @@ struct peer_grant {
     uint32_t lease_ms; // after which the holder may use the memory for something else
 };
 
+// A question about a lease, which is answered when there is news and renews it meanwhile.
+struct claim_request {
+    uint64_t id;
+    uint32_t stage;       // as last answered
+    uint32_t ready_count; // likewise
+    uint32_t wait_ms;     // after this long it is answered all the same
+    uint32_t is_early;    // the lease may not have been asked for yet
+};
+
+enum claim_stage {
+    CLAIM_NOT_YET, // there is no lease so far
+    CLAIM_FILLING,
+    CLAIM_FILLED, // no more chunks will come
+};
+
+// Followed by the runs of the chunks that have become ready.
+struct claim_reply {
+    uint32_t stage;
+    uint32_t ready_count;
+};
+
 struct peer_status {
     uint64_t used_bytes[2]; // of RAM and disk
     uint64_t capacity_bytes[2];

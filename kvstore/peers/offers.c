@@ -65,22 +65,10 @@ static void describe(const struct store *store, const struct offer *offer, struc
                                     true};
     BUFFER_PUSH(body, request);
     for (uint32_t i = offer->chunk_count; i-- > 0;) {
-        const struct chunk *chunk = index_find(&store->index, &offer->keys[i]);
-        for (uint32_t group = 0; group < chunk->space->shape.group_count; group++) {
-            const struct group_shape *shape = &chunk->space->shape.groups[group];
-            struct shard_run run = {.key = chunk->key,
-                                    .group = (uint16_t)group,
-                                    .head_count = shape->head_count,
-                                    .layer_count = shape->layer_count,
-                                    .token_count = chunk->token_count,
-                                    .anchor = chunk->anchor};
-            if (chunk->covered >> group & 1) {
-                BUFFER_PUSH(body, run);
-                request.run_count++;
-            }
-        }
+        index_list_runs(index_find(&store->index, &offer->keys[i]), UINT32_MAX, body);
     }
     if (!body->failed) {
+        request.run_count = (uint32_t)((body->size - sizeof request) / sizeof(struct shard_run));
         memcpy(body->data, &request, sizeof request);
     }
 }

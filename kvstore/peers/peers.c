@@ -231,6 +231,7 @@ void peer_came_up(struct store *store, struct peer *peer, const struct transport
         return;
     }
     peer->is_up = true;
+    snprintf(peer->advertised, sizeof peer->advertised, "%s", event->address);
     snprintf(peer->remark, sizeof peer->remark, "%s", event->text);
     LOG_INFO("peer %s is up, over %s", peer->address, peer->remark);
     purges_share(store, peer);

@@ -1,6 +1,7 @@
 // Brings the runs that we lack from whichever peers have them, in one part for each peer.
 //
-// A pull serves a client's fetch, or a peer's offer of chunks that it is about to evict.
+// A pull serves a client's fetch, a hand-off, or a peer's offer of chunks that it is about to
+// evict.
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -23,11 +24,13 @@ struct pull {
     uint32_t round_count;
     uint32_t part_count;
     bool is_over;
+    bool is_for_offer; // and so brings no mere copies
 
     // Who waits for it, if anybody still does.
     struct ticket *ticket;
-    struct session *offerer;
+    struct session *asker; // an offerer or a claimer
     uint64_t offer_id;
+    pull_callback *on_pulled;
 };
 
 static bool has_run(const struct store *store, const struct shard_run *run)
@@ -42,7 +45,7 @@ static bool has_run(const struct store *store, const struct shard_run *run)
 
 static void free_if_unwanted(struct store *store, struct pull *pull)
 {
-    if (pull->ticket || pull->offerer) {
+    if (pull->ticket || pull->asker) {
         return;
     }
     holds_forget(store, &pull->holder);
@@ -54,18 +57,30 @@ static void free_if_unwanted(struct store *store, struct pull *pull)
     }
 }
 
+static uint32_t count_arrived_tokens(const struct store *store, const struct pull *pull)
+{
+    const struct shard_run *runs = pull->runs.data;
+    uint32_t count = 0;
+    for (size_t i = 0; i < BUFFER_COUNT(pull->runs, struct shard_run); i++) {
+        count += runs[i].group == 0 && has_run(store, &runs[i]) ? runs[i].token_count : 0;
+    }
+    return count;
+}
+
 // A fetch finds out by itself what came, when it is next tried.
 static void finish(struct store *store, struct pull *pull, bool is_whole)
 {
     pull->is_over = true;
     store->cluster->has_work = true;
-    if (pull->offerer && is_whole) {
-        session_reply(pull->offerer, MESSAGE_OFFER, pull->offer_id, NULL, 0);
-    } else if (pull->offerer) {
-        session_refuse(pull->offerer, MESSAGE_OFFER, pull->offer_id,
+    if (pull->asker && !pull->is_for_offer) {
+        pull->on_pulled(store, pull->asker, count_arrived_tokens(store, pull));
+    } else if (pull->asker && is_whole) {
+        session_reply(pull->asker, MESSAGE_OFFER, pull->offer_id, NULL, 0);
+    } else if (pull->asker) {
+        session_refuse(pull->asker, MESSAGE_OFFER, pull->offer_id,
                        FAIL(KVF_MISS, "the chunks could not be fetched"));
     }
-    pull->offerer = NULL;
+    pull->asker = NULL;
     free_if_unwanted(store, pull);
 }
 
@@ -91,7 +106,7 @@ static void start_part(struct store *store, struct pull *pull, struct peer *peer
         .common = {(uint32_t)BUFFER_COUNT(*runs, struct shard_run), ms_until(pull->deadline_ns),
                    pull->numa_node, true},
         .generation = pull->generation,
-        .brings_copies = pull->ticket != NULL,
+        .brings_copies = !pull->is_for_offer,
         .pull = pull,
     };
     pull->part_count += runs->size > 0 && part_start(store, &params);
@@ -144,7 +159,7 @@ void pull_part_ended(struct store *store, struct pull *pull, uint64_t node_id, b
     if (--pull->part_count > 0) {
         return;
     }
-    if (pull->ticket || pull->offerer) {
+    if (pull->ticket || pull->asker) {
         start_round(store, pull);
     } else {
         free_if_unwanted(store, pull);
@@ -158,7 +173,8 @@ static void on_found(struct store *store, struct search *search)
 
 // It holds all the request's chunks, or one part would evict what another had brought.
 static struct pull *pull_create(struct store *store, const struct fetch_request *request,
-                                uint64_t deadline_ns, uint64_t holder_id)
+                                const struct shard_run *runs, uint64_t deadline_ns,
+                                uint64_t holder_id)
 {
     struct pull *pull = calloc(1, sizeof *pull);
     if (!pull) {
@@ -173,7 +189,6 @@ static struct pull *pull_create(struct store *store, const struct fetch_request 
         .generation = store->purges.generation,
     };
     LIST_INSERT_HEAD(&store->cluster->pulls, pull, link);
-    const struct shard_run *runs = (const struct shard_run *)(request + 1);
     struct buffer keys = {0};
     bool is_sound = true;
     for (uint32_t i = 0; i < request->run_count; i++) {
@@ -199,11 +214,12 @@ static struct pull *pull_create(struct store *store, const struct fetch_request 
 bool pull_start(struct store *store, struct ticket *ticket)
 {
     const struct fetch_request *request = ticket->body.data;
-    struct pull *pull = ticket->pull ? NULL : pull_create(store, request, ticket->deadline_ns, 0);
+    const struct shard_run *runs = (const struct shard_run *)(request + 1);
+    struct pull *pull =
+        ticket->pull ? NULL : pull_create(store, request, runs, ticket->deadline_ns, 0);
     if (!pull) {
         return false;
     }
-    const struct shard_run *runs = (const struct shard_run *)(request + 1);
     for (uint32_t i = 0; i < request->run_count; i++) {
         ticket->pulled_runs[i / 8] |= (uint8_t)(!has_run(store, &runs[i]) << i % 8);
     }
@@ -241,31 +257,48 @@ static void adopt_copies(struct store *store, const struct fetch_request *reques
 bool pull_take_offer(struct store *store, struct guest *guest, struct message *message)
 {
     const struct fetch_request *request = MESSAGE_TAKE(message, struct fetch_request, 1);
-    if (!request || request->run_count > MAX_RUNS ||
-        !MESSAGE_TAKE(message, struct shard_run, request->run_count)) {
+    const struct shard_run *runs =
+        request ? MESSAGE_TAKE(message, struct shard_run, request->run_count) : NULL;
+    if (!runs || request->run_count > MAX_RUNS) {
         return false;
     }
     uint64_t deadline_ns = deadline_after_ms(request->timeout_ms);
-    struct pull *pull =
-        store->engine_count == 0 ? pull_create(store, request, deadline_ns, guest->node_id) : NULL;
+    struct pull *pull = store->engine_count == 0
+                            ? pull_create(store, request, runs, deadline_ns, guest->node_id)
+                            : NULL;
     if (!pull) {
         session_refuse(&guest->session, MESSAGE_OFFER, message->frame.id,
                        FAIL(KVF_BUSY, "this node has no room to spare"));
         return true;
     }
-    pull->offerer = &guest->session;
+    pull->is_for_offer = true;
+    pull->asker = &guest->session;
     pull->offer_id = message->frame.id;
     adopt_copies(store, request);
     start_round(store, pull);
     return true;
 }
 
+bool pull_for_claimer(struct store *store, const struct peer *peer, const struct shard_run *runs,
+                      uint32_t run_count, struct session *claimer, pull_callback *on_pulled)
+{
+    struct fetch_request request = {.run_count = run_count, .numa_node = -1};
+    uint64_t deadline_ns = clock_now_ns() + 2 * store->cluster->stall_ns;
+    struct pull *pull = pull_create(store, &request, runs, deadline_ns, peer->node_id);
+    if (pull) {
+        pull->asker = claimer;
+        pull->on_pulled = on_pulled;
+        start_round(store, pull);
+    }
+    return pull != NULL;
+}
+
 void pulls_forget(struct store *store, const struct session *session)
 {
     for (struct pull *pull = LIST_FIRST(&store->cluster->pulls), *next; pull; pull = next) {
         next = LIST_NEXT(pull, link);
-        if (pull->offerer == session) {
-            pull->offerer = NULL;
+        if (pull->asker == session) {
+            pull->asker = NULL;
             free_if_unwanted(store, pull);
         }
     }

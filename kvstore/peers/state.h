@@ -35,8 +35,9 @@ struct call {
 struct peer {
     LIST_ENTRY(peer) link;
     char address[TRANSPORT_ADDRESS_BYTES];
-    char remark[REMARK_BYTES]; // its lane, or why it is down
-    bool is_listed;            // by --peers or etcd; any other has come as a guest
+    char advertised[TRANSPORT_ADDRESS_BYTES]; // what it calls itself
+    char remark[REMARK_BYTES];                // its lane, or why it is down
+    bool is_listed;                           // by --peers or etcd; any other has come as a guest
     bool is_up;
     bool is_alias;   // of this node, or of a peer that we reach under another address
     bool has_left;   // neither listed nor a guest any more, and kept only for purges to name
@@ -210,6 +211,8 @@ void parts_close(struct store *store);
 void pull_part_ended(struct store *store, struct pull *pull, uint64_t node_id, bool succeeded);
 
 bool pull_take_offer(struct store *store, struct guest *guest, struct message *message);
+bool pull_for_claimer(struct store *store, const struct peer *peer, const struct shard_run *runs,
+                      uint32_t run_count, struct session *claimer, pull_callback *on_pulled);
 void pulls_forget(struct store *store, const struct session *session);
 
 // ---- offers.c ----

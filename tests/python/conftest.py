@@ -8,6 +8,7 @@ import kvferry
 from models import SMOLLM2, hub_file
 from store_fixtures import folder as folder
 from store_fixtures import store as store
+from store_fixtures import two_nodes as two_nodes
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("KVFERRY_SOCKET", None)

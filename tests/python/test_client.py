@@ -100,8 +100,7 @@ def test_stat_shows_a_namespace_by_name(client):
     assert json.dumps(name) in json.dumps(client.stat())
 
 
-@pytest.mark.parametrize("lease_ms", [None, 600_000])
-def test_a_hold_outlasts_eviction_until_it_ends(folder, lease_ms):
+def test_a_hold_outlasts_eviction_until_it_ends(folder):
     space, layers = make_namespace(), plain_layers(blocks=128)
     with kvferry.Client(folder / "sock", embed=True, ram="16MiB") as client:
         pages = kvferry.Pages(client, space, layers)
@@ -112,7 +111,7 @@ def test_a_hold_outlasts_eviction_until_it_ends(folder, lease_ms):
                 pages.store(prompt, range(128)).wait()
 
         held, loose = store_prompt(client, space, salt="held"), store_prompt(client, space)
-        client.hold(held, 2**63 + 1, lease_ms=lease_ms)
+        client.hold(held, 2**63 + 1)
         flood("first")
         assert (client.lookup(held).tokens, client.lookup(loose).tokens) == (64, 0)
         client.unhold(2**63 + 1)
@@ -135,3 +134,20 @@ def test_an_error_crosses_processes_with_its_status(client):
         op.wait()
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (copy.status, str(copy)) == (kvferry.Status.MISS, str(caught.value))
+
+
+def test_a_prompt_is_handed_from_one_node_to_another(two_nodes):
+    space = make_namespace()
+    prompt = kvferry.Prompt(space, range(64))
+    with kvferry.Client(two_nodes[0].socket) as here, kvferry.Client(two_nodes[1].socket) as there:
+        give = kvferry.Handoff(here, prompt, 2**63 + 1)
+        node = give.wait().node
+        take = kvferry.Handoff(there, prompt, 2**63 + 1, node=node)
+        assert take.poll().status is kvferry.Status.PENDING
+        kvferry.Pages(here, space, plain_layers()).store(prompt, range(4)).wait()
+        give.finish()
+        taken = take.wait()
+        assert (taken.status, taken.tokens, taken.peer_tokens) == (kvferry.Status.OK, 64, 64)
+        assert there.lookup(prompt, local=True).tokens == 64
+        stranger = kvferry.Handoff(here, kvferry.Prompt(space, [7]), 5, node="nowhere:1").wait()
+        assert "no member" in stranger.cause

@@ -289,7 +289,9 @@ size_t count_in_log(const char *words)
 
 void assert_nothing_is_pinned(void)
 {
-    EVENTUALLY(stat_of("transfers", NULL) + stat_of("pins", NULL) + stat_of("leases", NULL) == 0)
+    EVENTUALLY(stat_of("transfers", NULL) + stat_of("pins", NULL) + stat_of("leases", NULL) +
+                   stat_of("takes", NULL) ==
+               0)
         ;
     assert_int_equal(stat_of("quarantined_bytes", NULL), 0);
 }

@@ -42,4 +42,12 @@ int tear_down_nodes(void **state);
 #define NODES_TEST(function)                                                                       \
     cmocka_unit_test_setup_teardown(function, set_up_world, tear_down_nodes)
 
+// The test's state is the transport's name.
+#define ON_TRANSPORT(function, name)                                                               \
+    {                                                                                              \
+#function " over " name, function, set_up_world, tear_down_nodes, name                     \
+    }
+#define ON_BOTH_TRANSPORTS(function)                                                               \
+    ON_TRANSPORT(function, "ucx"), ON_TRANSPORT(function, "libfabric")
+
 #endif

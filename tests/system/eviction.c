@@ -134,11 +134,11 @@ static void a_hit_that_is_evicted_fails_once_and_then_misses(void **state)
     assert_true(stat_of("misses", "evicted") > 0);
 }
 
-static kvf_status hold(kvf_client *client, const struct text *text, uint64_t id, uint32_t lease_ms)
+static kvf_status hold(kvf_client *client, const struct text *text, uint64_t id)
 {
-    return kvf_hold(client, text->prompt,
-                    &KVF_INIT(kvf_hold_params, .id = id, .end_token = text->length,
-                              .lease_ms = lease_ms, .timeout_ms = PATIENCE_MS));
+    return kvf_hold(
+        client, text->prompt,
+        &KVF_INIT(kvf_hold_params, .id = id, .end_token = text->length, .timeout_ms = PATIENCE_MS));
 }
 
 static void churn(uint32_t first_topic)
@@ -148,7 +148,7 @@ static void churn(uint32_t first_topic)
     }
 }
 
-static void a_pin_ends_with_its_client_and_a_lease_at_its_deadline(void **state)
+static void a_hold_ends_with_its_client_or_when_told_to(void **state)
 {
     start_with(FLAGS("--ram", "1M"));
     struct text *texts[] = {
@@ -157,24 +157,25 @@ static void a_pin_ends_with_its_client_and_a_lease_at_its_deadline(void **state)
     assert_ok(kvf_client_open(&KVF_INIT(kvf_client_params, .socket_path = world.socket.text,
                                         .flags = KVF_CLIENT_LOOKUP_ONLY),
                               &holder));
-    assert_ok(hold(holder, texts[0], 1, 0));
-    assert_ok(hold(holder, texts[1], 2, 10 * PATIENCE_MS)); // before they are stored
-    assert_ok(hold(holder, texts[2], 3, 10 * PATIENCE_MS));
+    assert_ok(hold(holder, texts[0], 1)); // before they are stored
+    assert_ok(hold(world.client, texts[1], 1));
+    assert_ok(hold(world.client, texts[2], 2));
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         store_text(rank, texts[i]);
     }
     churn(10);
     assert_int_equal(held_chunks(texts[0]), 5);
     kvf_client_close(holder);
-    EVENTUALLY(stat_of("pins", NULL) == 0)
+    EVENTUALLY(stat_of("pins", NULL) == 2)
         ;
     churn(20);
     assert_int_equal(held_chunks(texts[0]), 0);
     assert_ok(load_text(rank, texts[1]));
     assert_ok(load_text(rank, texts[2]));
 
-    assert_ok(hold(world.client, texts[1], 2, 20)); // renewed, for a moment; and nobody comes
-    kvf_unhold(world.client, 3);
+    assert_ok(hold(world.client, texts[0], 1)); // in place of the other
+    kvf_unhold(world.client, 1);
+    kvf_unhold(world.client, 2);
     assert_nothing_is_pinned();
     churn(30);
     assert_int_equal(held_tokens(texts[1]) + held_tokens(texts[2]), 0);
@@ -273,7 +274,7 @@ int main(int count, char **arguments)
         TEST(a_chunk_larger_than_the_pool_evicts_nothing),
         TEST(a_superseded_tail_goes_first),
         TEST(a_hit_that_is_evicted_fails_once_and_then_misses),
-        TEST(a_pin_ends_with_its_client_and_a_lease_at_its_deadline),
+        TEST(a_hold_ends_with_its_client_or_when_told_to),
         TEST(eight_clients_spill_constantly_within_one_budget),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

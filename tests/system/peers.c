@@ -325,12 +325,7 @@ int main(int count, char **arguments)
 {
     begin_tests(count, arguments);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_prestate_setup_teardown(
-            a_prefix_and_its_tail_hit_on_every_node_in_any_layout, set_up_world, tear_down_nodes,
-            "ucx"),
-        cmocka_unit_test_prestate_setup_teardown(
-            a_prefix_and_its_tail_hit_on_every_node_in_any_layout, set_up_world, tear_down_nodes,
-            "libfabric"),
+        ON_BOTH_TRANSPORTS(a_prefix_and_its_tail_hit_on_every_node_in_any_layout),
         NODES_TEST(a_restarted_peer_serves_from_its_disk),
         NODES_TEST(a_prefix_is_assembled_from_several_nodes_once_for_all_readers),
         NODES_TEST(windows_and_foreign_keys_hit_at_a_peer),

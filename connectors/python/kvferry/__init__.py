@@ -6,6 +6,7 @@ the C API of kvferry.h. It takes torch tensors, but importing it does not import
 
 from kvferry._client import Change, Client, Match, Tier
 from kvferry._errors import Error, InvalidError, Status, UnavailableError, UnsupportedError
+from kvferry._handoff import Handoff, HandoffState
 from kvferry._identity import MAX_CHUNK_TOKENS, Attention, LayerSpec, Namespace, Prompt, fingerprint
 from kvferry._layout import LayerPages, rank_heads
 from kvferry._library import command_path, library_version
@@ -20,6 +21,8 @@ __all__ = [
     "Change",
     "Client",
     "Error",
+    "Handoff",
+    "HandoffState",
     "InvalidError",
     "LayerPages",
     "LayerSpec",

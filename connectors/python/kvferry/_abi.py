@@ -4,6 +4,7 @@ import ctypes
 from ctypes import (
     POINTER,
     c_bool,
+    c_char,
     c_char_p,
     c_float,
     c_int,
@@ -19,6 +20,7 @@ KVF_DIGEST_BYTES = 32
 KVF_MAX_CHUNK_TOKENS = 256
 KVF_MAX_PARTS = 4
 KVF_NO_BLOCK = -1
+KVF_NODE_BYTES = 272
 KVF_CLIENT_LOOKUP_ONLY = 1 << 0
 KVF_CLIENT_EMBED = 1 << 1
 KVF_CLIENT_REQUIRE_STORE = 1 << 2
@@ -28,6 +30,7 @@ KVF_MEMORY_CUDA = 1
 KVF_LOOKUP_LOCAL = 1 << 0
 KVF_TRANSFER_UNORDERED = 1 << 0
 KVF_TRANSFER_WAIT_FOR_ROOM = 1 << 1
+KVF_HANDOFF_EARLY = 1 << 0
 
 kvf_log_handler = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
@@ -168,7 +171,6 @@ class kvf_hold_params(Growable):
         ("size", c_size_t),
         ("id", c_uint64),
         ("end_token", c_uint32),
-        ("lease_ms", c_uint32),
         ("timeout_ms", c_uint32),
     )
 
@@ -191,6 +193,27 @@ class kvf_transfer_params(Growable):
         ("stream", c_void_p),
         ("timeout_ms", c_uint32),
         ("flags", c_uint32),
+    )
+
+
+class kvf_handoff_params(Growable):
+    _fields_ = (
+        ("size", c_size_t),
+        ("id", c_uint64),
+        ("prompt", c_void_p),
+        ("end_token", c_uint32),
+        ("timeout_ms", c_uint32),
+        ("node", c_char_p),
+        ("flags", c_uint32),
+    )
+
+
+class kvf_handoff_state(Growable):
+    _fields_ = (
+        ("size", c_size_t),
+        ("tokens", c_uint32),
+        ("peer_tokens", c_uint32),
+        ("node", c_char * KVF_NODE_BYTES),
     )
 
 
@@ -237,4 +260,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvf_op_cancel": (None, _object),
     "kvf_op_released": (c_bool, _object),
     "kvf_op_free": (None, _object),
+    "kvf_give": (_status, _object, POINTER(kvf_handoff_params), _result),
+    "kvf_take": (_status, _object, POINTER(kvf_handoff_params), _result),
+    "kvf_handoff_poll": (_status, _object, POINTER(kvf_handoff_state)),
+    "kvf_handoff_wait": (_status, _object),
+    "kvf_handoff_finish": (None, _object),
+    "kvf_handoff_free": (None, _object),
 }

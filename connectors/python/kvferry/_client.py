@@ -168,25 +168,22 @@ class Client(Resource):
         hold_id: int,
         *,
         end_token: int | None = None,
-        lease_ms: int | None = None,
         timeout_ms: int | None = None,
     ) -> None:
         """Keeps the chunks up to `end_token`, stored already or later, from eviction.
 
-        Without `lease_ms` this is a pin, which ends with the client. A lease outlives it, and all
-        clients share the lease ids. `hold_id` is not 0; holding it again replaces or renews.
+        It ends with the client. `hold_id` is not 0, and holding it again replaces that hold.
         """
         params = _abi.kvf_hold_params(
             id=unsigned("hold_id", hold_id, bits=64),
             end_token=len(prompt) if end_token is None else unsigned("end_token", end_token),
-            lease_ms=unsigned("lease_ms", lease_ms),
             timeout_ms=unsigned("timeout_ms", timeout_ms),
         )
         with self._handle as client, prompt._handle as chain:
             check(library().kvf_hold(client, chain, params))
 
     def unhold(self, hold_id: int) -> None:
-        """Ends this client's pin of that id, or else the lease. It does not wait for the store."""
+        """Ends this client's hold of that id. It does not wait for the store."""
         with self._handle as client:
             library().kvf_unhold(client, unsigned("hold_id", hold_id, bits=64))
 
