@@ -5,7 +5,8 @@ if(NOT ENGINE_LIBRARIES_FOUND)
           "libpcre2-dev libutf8proc-dev libcurl4-openssl-dev")
 endif()
 
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS engine/*.c kernels/model/*.c)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS engine/*.c kernels/model/*.c
+     transport/collectives/*.c)
 list(FILTER engine_sources EXCLUDE REGEX "/kernels/model/cpu/loops\\.c$")
 add_library(kvferry_engine STATIC ${engine_sources})
 target_link_libraries(kvferry_engine PUBLIC kvferry_insides PkgConfig::ENGINE_LIBRARIES m)
@@ -15,7 +16,7 @@ set(cpu_model_flags -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(KVFERRY_SANITIZE MATCHES address)
   list(APPEND cpu_model_flags -O1 -g1) # which compiles several times faster
 endif()
-file(GLOB cpu_model_sources kernels/model/cpu/*.c)
+file(GLOB cpu_model_sources kernels/model/cpu/*.c transport/collectives/*.c)
 set_source_files_properties(${cpu_model_sources} PROPERTIES COMPILE_OPTIONS "${cpu_model_flags}")
 
 function(add_cpu_loops name title)

@@ -21,6 +21,7 @@ enum {
 // What a device sizes its scratch memory by.
 struct device_params {
     enum dtype dtype;      // of the KV; on a GPU, of weights and activations too
+    uint32_t index;        // of the GPU, counted round and round those that there are
     uint32_t thread_count; // on the CPU
     uint32_t max_rows;     // in a batch
     uint32_t max_sequences;
@@ -35,10 +36,12 @@ struct device_facts {
     char name[256];
     kvf_memory memory;
     enum dtype activation_dtype;
-    uint64_t free_bytes; // now
+    uint32_t device_count; // of its kind; the CPU is one
+    uint64_t free_bytes;   // now
 };
 
 // Rows of a matrix in host memory that outlives the device. It need not be aligned.
+// The value in row r and column c is number first_value + r * row_stride + c.
 struct weight_part {
     const void *host_values; // NULL: value i is mean + spread * (2 * noise_uniform(seed, i) - 1)
     enum dtype dtype;
@@ -48,6 +51,7 @@ struct weight_part {
     uint64_t seed;
     float mean;
     float spread;
+    uint64_t first_value;
 };
 
 // A token to compute.
@@ -115,6 +119,20 @@ struct drawn {
     float top_logprobs[MAX_TOP_LOGPROBS];
 };
 
+// `row_count` runs of `row_bytes`. Strides are in bytes.
+struct row_copy {
+    void *to;
+    uint64_t to_stride;
+    const void *from;
+    uint64_t from_stride;
+    uint64_t row_bytes;
+    uint32_t row_count;
+};
+
+// Work from elsewhere, for a cudaStream_t or on the CPU for NULL. It returns NULL, or why it
+// failed.
+typedef const char *foreign_work(const void *arguments, void *stream);
+
 struct device;
 struct weight;
 struct graph;
@@ -136,6 +154,11 @@ struct model_ops {
     kvf_status (*allocate_host)(struct device *device, uint64_t size_bytes, void **host_memory);
     void (*upload)(struct device *device, void *to, const void *host_from, uint64_t size_bytes);
     void (*download)(struct device *device, void *host_to, const void *from, uint64_t size_bytes);
+    void (*copy_rows)(struct device *device, struct row_copy copy);
+
+    // Puts the work in line with the device's own, graphs included. The arguments are copied.
+    void (*queue)(struct device *device, foreign_work *work, const void *arguments,
+                  size_t argument_bytes);
 
     // The rows of the parts, one under the other. A vector is one column.
     kvf_status (*weight_create)(struct device *device, const struct weight_part *parts,

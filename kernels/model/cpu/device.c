@@ -140,6 +140,7 @@ static void describe(struct device *device, struct device_facts *facts)
     *facts = (struct device_facts){
         .memory = KVF_MEMORY_HOST,
         .activation_dtype = DTYPE_FLOAT32,
+        .device_count = 1,
         .free_bytes = MIN(available, limit - MIN(limit, device->allocated_bytes)),
     };
     uint32_t threads = device->params.thread_count;
@@ -155,18 +156,35 @@ static void copy(struct device *device, void *to, const void *from, uint64_t siz
     }
 }
 
+static void copy_rows(struct device *device, struct row_copy rows)
+{
+    for (size_t row = 0; row < rows.row_count; row++) {
+        copy(device, (char *)rows.to + row * rows.to_stride,
+             (const char *)rows.from + row * rows.from_stride, rows.row_bytes);
+    }
+}
+
+static void run_foreign(struct device *device, foreign_work *work, const void *arguments,
+                        size_t argument_bytes)
+{
+    (void)argument_bytes;
+    const char *failure = *device->failure ? NULL : work(arguments, NULL);
+    if (failure) {
+        snprintf(device->failure, sizeof device->failure, "%s", failure);
+    }
+}
+
 static void set_mark(struct device *device, uint32_t mark)
 {
     (void)device;
     ASSERT(mark < MARK_COUNT);
 }
 
-// Nothing is ever queued, and no operation can fail.
+// Nothing is ever queued, and only foreign work can fail.
 static kvf_status wait_for_mark(struct device *device, uint32_t mark)
 {
-    (void)device;
     ASSERT(mark < MARK_COUNT);
-    return KVF_OK;
+    return *device->failure ? FAIL(KVF_DEVICE_ERROR, "%s", device->failure) : KVF_OK;
 }
 
 const struct model_ops *model_ops_for_cpu(void)
@@ -181,6 +199,8 @@ const struct model_ops *model_ops_for_cpu(void)
         .allocate_host = cpu_allocate,
         .upload = copy,
         .download = copy,
+        .copy_rows = copy_rows,
+        .queue = run_foreign,
         .weight_create = cpu_weight_create,
         .mark = set_mark,
         .wait = wait_for_mark,

@@ -24,6 +24,7 @@ struct device {
     float *tile_results; // of attention that is split among threads
     char *scratch;       // `scratch_bytes` for each thread, which any task may overwrite
     size_t scratch_bytes;
+    char failure[256]; // the first, or ""
 };
 
 struct weight_rows {

@@ -20,7 +20,9 @@ static void seed_some(const void *job, uint32_t task, uint32_t thread)
     const struct weight_part *part = seeding->part;
     uint64_t first = (uint64_t)task * SEEDED_TASK_VALUES;
     for (uint64_t i = first; i < MIN(first + SEEDED_TASK_VALUES, seeding->value_count); i++) {
-        float value = part->mean + part->spread * (2 * noise_uniform(part->seed, i) - 1);
+        uint64_t number =
+            part->first_value + i / part->column_count * part->row_stride + i % part->column_count;
+        float value = part->mean + part->spread * (2 * noise_uniform(part->seed, number) - 1);
         dtype_write(part->dtype, seeding->values, i, value);
     }
 }
@@ -29,9 +31,11 @@ static kvf_status place_part(struct device *device, const struct weight_part *pa
                              struct weight_rows *rows)
 {
     size_t value_bytes = dtype_bytes(part->dtype);
-    *rows = (struct weight_rows){part->host_values, part->row_stride * value_bytes, part->dtype,
-                                 part->row_count};
-    if (!part->host_values) {
+    *rows =
+        (struct weight_rows){NULL, part->row_stride * value_bytes, part->dtype, part->row_count};
+    if (part->host_values) {
+        rows->values = (const char *)part->host_values + part->first_value * value_bytes;
+    } else {
         struct seeding seeding = {part, (uint64_t)part->row_count * part->column_count, NULL};
         TRY(cpu_allocate(device, seeding.value_count * value_bytes, &seeding.values));
         thread_pool_run(device->pool, seed_some, &seeding,
@@ -72,7 +76,7 @@ static kvf_status check_parts(const struct weight_part *parts, uint32_t part_cou
             return FAIL(KVF_INVALID, "the parts of a weight have %u and %u columns", columns,
                         parts[i].column_count);
         }
-        if (parts[i].host_values && parts[i].row_stride < columns) {
+        if (parts[i].row_stride < columns) {
             return FAIL(KVF_INVALID, "a weight's row stride is less than its %u columns", columns);
         }
     }

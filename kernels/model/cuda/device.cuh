@@ -24,7 +24,7 @@ struct graph {
 namespace model
 {
 
-constexpr int DEVICE_ORDINAL = 0;            // CUDA_VISIBLE_DEVICES chooses which that is
+inline int device_ordinal = 0;               // a process drives one GPU
 constexpr size_t WORKSPACE_BYTES = 32 << 20; // what cuBLAS asks for on Hopper
 
 // Pinned memory that weights pass through.
@@ -40,6 +40,7 @@ struct SliceSurvey;
 struct device {
     device_params params;
     char name[sizeof device_facts::name];
+    uint32_t device_count;
     uint32_t multiprocessor_count;
     bool has_matrix_kernels;
 
@@ -72,7 +73,7 @@ namespace model
 // Any thread may be the one that drives the device, so each call begins with this.
 inline kvf_status enter()
 {
-    CUDA_TRY(cudaSetDevice(DEVICE_ORDINAL));
+    CUDA_TRY(cudaSetDevice(device_ordinal));
     return KVF_OK;
 }
 
@@ -152,6 +153,26 @@ void transfer(device *gpu, void *to, const void *from, uint64_t size_bytes)
     enqueue(gpu, [=] {
         CUDA_TRY(cudaMemcpyAsync(to, from, size_bytes, KIND, gpu->stream));
         return KVF_OK;
+    });
+}
+
+inline void copy_rows(device *gpu, row_copy copy)
+{
+    enqueue(gpu, [=] {
+        CUDA_TRY(cudaMemcpy2DAsync(copy.to, copy.to_stride, copy.from, copy.from_stride,
+                                   copy.row_bytes, copy.row_count, cudaMemcpyDeviceToDevice,
+                                   gpu->stream));
+        return KVF_OK;
+    });
+}
+
+inline void queue_foreign(device *gpu, foreign_work *work, const void *arguments,
+                          size_t argument_bytes)
+{
+    const char *bytes = static_cast<const char *>(arguments);
+    enqueue(gpu, [=, kept = std::vector<char>(bytes, bytes + argument_bytes)] {
+        const char *failure = work(kept.data(), gpu->stream);
+        return failure ? refuse(KVF_DEVICE_ERROR, failure) : KVF_OK;
     });
 }
 

@@ -13,23 +13,26 @@ using namespace model;
 namespace
 {
 
-kvf_status find_gpu()
+kvf_status find_gpu(uint32_t index, int &count)
 {
-    int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess) {
         snprintf(kv::last_error, sizeof kv::last_error, "CUDA finds no GPU with a fit driver: %s",
                  cudaGetErrorString(error));
         return KVF_UNAVAILABLE;
     }
-    return count > DEVICE_ORDINAL ? enter() : refuse(KVF_UNAVAILABLE, "CUDA finds no GPU");
+    if (count == 0) {
+        return refuse(KVF_UNAVAILABLE, "CUDA finds no GPU");
+    }
+    device_ordinal = static_cast<int>(index % count);
+    return enter();
 }
 
 kvf_status read_properties(device *gpu)
 {
     constexpr int ampere = 8;
     cudaDeviceProp properties;
-    CUDA_TRY(cudaGetDeviceProperties(&properties, DEVICE_ORDINAL));
+    CUDA_TRY(cudaGetDeviceProperties(&properties, device_ordinal));
     snprintf(gpu->name, sizeof gpu->name, "%s", properties.name);
     gpu->multiprocessor_count = properties.multiProcessorCount;
     if (gpu->params.dtype == DTYPE_BFLOAT16 && properties.major < ampere) {
@@ -69,7 +72,7 @@ void close_device(device *gpu)
     if (!gpu) {
         return;
     }
-    cudaSetDevice(DEVICE_ORDINAL);
+    cudaSetDevice(device_ordinal);
     if (gpu->stream) {
         cudaStreamSynchronize(gpu->stream);
         cudaStreamDestroy(gpu->stream);
@@ -96,12 +99,14 @@ void close_device(device *gpu)
 
 kvf_status open_device(const device_params *params, device **opened)
 {
-    STATUS_TRY(find_gpu());
+    int count = 0;
+    STATUS_TRY(find_gpu(params->index, count));
     device *gpu = new (std::nothrow) device{};
     if (!gpu) {
         return kv::report(cudaErrorMemoryAllocation, "new");
     }
     gpu->params = *params;
+    gpu->device_count = count;
     kvf_status status = set_up(gpu);
     if (status != KVF_OK) {
         close_device(gpu);
@@ -127,6 +132,7 @@ void describe(device *gpu, device_facts *facts)
     snprintf(facts->name, sizeof facts->name, "%s", gpu->name);
     facts->memory = KVF_MEMORY_CUDA;
     facts->activation_dtype = gpu->params.dtype;
+    facts->device_count = gpu->device_count;
     keep_failure(gpu, find_free_bytes(&facts->free_bytes));
 }
 
@@ -147,6 +153,8 @@ MODULE_TABLE(model_ops) = {
     .allocate_host = allocate_host,
     .upload = transfer<cudaMemcpyHostToDevice>,
     .download = transfer<cudaMemcpyDeviceToHost>,
+    .copy_rows = copy_rows,
+    .queue = queue_foreign,
     .weight_create = weight_create,
     .mark = mark,
     .wait = model::wait,

@@ -36,12 +36,14 @@ __global__ void convert_values(const From *from, size_t count, To *to)
 }
 
 // The product is rounded before the sum, as on the CPU.
-template <typename T>
-__global__ void seed_values(uint64_t seed, float mean, float spread, size_t count, T *to)
+template <typename T> __global__ void seed_values(const weight_part part, size_t count, T *to)
 {
     size_t index = size_t{blockIdx.x} * FILL_THREADS + threadIdx.x;
     if (index < count) {
-        to[index] = static_cast<T>(mean + __fmul_rn(spread, 2 * noise_uniform(seed, index) - 1));
+        size_t number = part.first_value + index / part.column_count * part.row_stride +
+                        index % part.column_count;
+        float noise = 2 * noise_uniform(part.seed, number) - 1;
+        to[index] = static_cast<T>(part.mean + __fmul_rn(part.spread, noise));
     }
 }
 
@@ -54,7 +56,7 @@ inline void copy_values(const weight_part &part, size_t first, size_t end, uint8
     while (first < end) {
         size_t column = first % part.column_count;
         size_t count = dense ? end - first : std::min(end - first, part.column_count - column);
-        size_t place = first / part.column_count * part.row_stride + column;
+        size_t place = part.first_value + first / part.column_count * part.row_stride + column;
         memcpy(to, values + place * value_bytes, count * value_bytes);
         to += count * value_bytes;
         first += count;
@@ -112,8 +114,8 @@ inline kvf_status fill_part(device *gpu, const weight_part &part, uint8_t *to)
     size_t count = size_t{part.row_count} * part.column_count;
     if (!part.host_values) {
         with_type(gpu->params.dtype, [&](auto type) {
-            launch(gpu, "seed_values", seed_values<decltype(type)>, thread_for_each(count),
-                   part.seed, part.mean, part.spread, count, static_cast<void *>(to));
+            launch(gpu, "seed_values", seed_values<decltype(type)>, thread_for_each(count), part,
+                   count, static_cast<void *>(to));
         });
         return kept_failure(gpu);
     }
