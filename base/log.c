@@ -8,6 +8,7 @@
 #include <strings.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -21,6 +22,14 @@ static atomic_int lowest_level = KVF_LOG_INFO;
 static pthread_mutex_t handler_lock = PTHREAD_MUTEX_INITIALIZER;
 static kvf_log_handler handler;
 static void *handler_context;
+
+bool log_is_due(uint64_t *last_ns)
+{
+    uint64_t now_ns = clock_now_ns();
+    bool is_due = *last_ns == 0 || now_ns > *last_ns + 10 * NS_PER_SECOND;
+    *last_ns = is_due ? now_ns : *last_ns;
+    return is_due;
+}
 
 kvf_status log_set_level(const char *name)
 {

@@ -13,6 +13,9 @@ PRINTF_LIKE(2) void log_line(kvf_log_level level, const char *format, ...);
 #define LOG_WARNING(...) log_line(KVF_LOG_WARNING, __VA_ARGS__)
 #define LOG_ERROR(...) log_line(KVF_LOG_ERROR, __VA_ARGS__)
 
+// For a trouble that every request may meet: true at most every ten seconds. `last_ns` starts as 0.
+bool log_is_due(uint64_t *last_ns);
+
 // Takes "debug", "info", "warning" or "error".
 kvf_status log_set_level(const char *name);
 

@@ -29,6 +29,21 @@ struct engine_facts {
     uint32_t vocabulary_size;
     uint32_t max_model_len;
     struct sampling defaults; // the checkpoint's generation_config.json, or else neutral at 1.0
+    bool has_store;
+};
+
+enum handoff_role {
+    HANDOFF_NONE,
+    HANDOFF_GIVE, // another engine will decode this prompt
+    HANDOFF_TAKE, // another engine has prefilled it, or is about to
+};
+
+// See kvf_handoff_params.
+struct handoff {
+    enum handoff_role role;
+    uint64_t id; // a take has 0 if there is no lease to take
+    bool is_early;
+    char node[KVF_NODE_BYTES];
 };
 
 // One answer to one prompt. The engine copies all of it. The owner has checked that every token is
@@ -46,6 +61,7 @@ struct job_params {
     bool ignores_eos;
     int32_t priority;       // lower goes first
     const char *cache_salt; // or NULL
+    struct handoff handoff; // only with a store
     void *owner;            // comes back in its events
 };
 
@@ -71,6 +87,7 @@ struct engine_event {
     enum finish finish;
     struct drawn drawn;
     struct cached_tokens cached;
+    bool has_lease; // of a job that gives
 };
 
 struct engine;
@@ -83,6 +100,12 @@ kvf_status engine_submit(struct engine *engine, const struct job_params *params,
 
 // Ends a job soon. Tokens may still come, and its finish may be any. Its KV is kept.
 void engine_abort(struct engine *engine, struct job *job);
+
+// Ends the lease of a hand-off that no job will take.
+void engine_decline(struct engine *engine, const struct handoff *handoff);
+
+// The name of the store's node, once a job has had a lease.
+void engine_name_node(struct engine *engine, char node[KVF_NODE_BYTES]);
 
 // Readable while there may be events: call engine_next_event until it returns false.
 int engine_event_fd(const struct engine *engine);

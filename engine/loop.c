@@ -6,9 +6,6 @@
 #include "base/thread.h"
 #include "engine/state.h"
 
-// How often transfers are polled while there is no step to wait for.
-#define POLL_NS (NS_PER_MS / 10)
-
 static bool restore(void *engine, struct sequence *sequence)
 {
     return tiers_restore(((struct engine *)engine)->tiers, sequence,
@@ -30,6 +27,7 @@ static void emit(void *engine, struct sequence *sequence, const struct drawn *dr
 static void forget(void *engine, struct sequence *sequence)
 {
     (void)engine;
+    tiers_forget(&((struct job *)sequence)->entry);
     job_release((struct job *)sequence);
 }
 
@@ -40,11 +38,13 @@ struct scheduler_hooks engine_hooks(struct engine *engine)
     };
 }
 
-// Only this thread sets has_failed, so it reads that without the lock.
+// Only this thread sets has_failed, so it reads that without the lock. A dead rank is the cause of
+// whatever else has failed, so its message takes the place of kvf_last_error.
 static void fail(struct engine *engine)
 {
     struct mailbox *mailbox = &engine->mailbox;
     if (!mailbox->has_failed) {
+        ranks_check(engine->ranks);
         pthread_mutex_lock(&mailbox->lock);
         snprintf(mailbox->failure, sizeof mailbox->failure, "%s", kvf_last_error());
         mailbox->has_failed = true;
@@ -56,21 +56,29 @@ static void fail(struct engine *engine)
 static void take_mail(struct engine *engine)
 {
     struct mailbox *mailbox = &engine->mailbox;
+    struct job_queue arrivals = TAILQ_HEAD_INITIALIZER(arrivals);
     struct job_queue aborts = TAILQ_HEAD_INITIALIZER(aborts);
     struct job *job;
     pthread_mutex_lock(&mailbox->lock);
-    TAILQ_FOREACH(job, &mailbox->arrivals, arrival_link) {
-        scheduler_add(&engine->scheduler, &job->sequence);
-    }
-    TAILQ_INIT(&mailbox->arrivals);
+    TAILQ_CONCAT(&arrivals, &mailbox->arrivals, arrival_link);
     mailbox->stats.waiting_count += mailbox->arrival_count;
     mailbox->arrival_count = 0;
     TAILQ_CONCAT(&aborts, &mailbox->aborts, abort_link);
+    mailbox->has_alarm = false;
     pthread_mutex_unlock(&mailbox->lock);
+    TAILQ_FOREACH(job, &arrivals, arrival_link) {
+        scheduler_add(&engine->scheduler, &job->sequence);
+        if (engine->tiers) {
+            tiers_meet(engine->tiers, &job->sequence, &job->entry, &engine->scheduler);
+        }
+    }
     for (struct job *next = TAILQ_FIRST(&aborts); (job = next);) {
         next = TAILQ_NEXT(job, abort_link);
         scheduler_abort(&engine->scheduler, &job->sequence, FINISH_ABORT);
         job_release(job);
+    }
+    if (ranks_check(engine->ranks) != KVF_OK) {
+        fail(engine);
     }
     if (mailbox->has_failed) {
         scheduler_abort_all(&engine->scheduler, FINISH_ERROR);
@@ -84,7 +92,7 @@ static void report(struct engine *engine)
     pthread_mutex_lock(&mailbox->lock);
     mailbox->stats = (struct engine_stats){
         .scheduler = scheduler->counts,
-        .tiers = engine->tiers ? *tiers_counts(engine->tiers) : (struct tiers_counts){0},
+        .tiers = engine->tiers ? tiers_report(engine->tiers) : (struct tiers_report){0},
         .waiting_count = scheduler->waiting_count,
         .active_count = scheduler->active_count,
         .block_count = scheduler->pool.block_count,
@@ -113,19 +121,27 @@ static bool launch_step(struct engine *engine)
     if (engine->steps[mark].work_count == 0) {
         return false;
     }
-    if (runner_launch(engine->runner, &engine->steps[mark], mark) != KVF_OK) {
+    struct packed_step packed;
+    if (runner_pack(engine->runner, &engine->steps[mark], mark, &packed) == KVF_OK) {
+        ranks_send(engine->ranks, CHANNEL_STEPS, &packed, sizeof packed);
+        ranks_send(engine->ranks, CHANNEL_STEPS, runner_input(engine->runner, mark),
+                   packed.input_bytes);
+        runner_launch(engine->runner, &packed, mark);
+    } else {
         fail(engine);
     }
     engine->launched_count++;
     return true;
 }
 
-// KV from weights that were overwritten meanwhile must reach neither a user nor the store.
+// KV from weights that were overwritten meanwhile, or from sums that lack a rank, must reach
+// neither a user nor the store.
 static void complete_step(struct engine *engine)
 {
     uint32_t mark = engine->completed_count++ % MARK_COUNT;
     const struct drawn *drawn = NULL;
     if (runner_wait(engine->runner, mark, &drawn) != KVF_OK ||
+        ranks_check(engine->ranks) != KVF_OK ||
         (engine->computes_from_files &&
          safetensors_check_unchanged(engine->tensors, false) != KVF_OK)) {
         fail(engine);
@@ -160,9 +176,11 @@ static bool await_news(struct engine *engine)
     bool is_busy = engine->tiers && tiers_are_busy(engine->tiers);
     pthread_mutex_lock(&mailbox->lock);
     bool stops = mailbox->is_closing && !is_busy && TAILQ_EMPTY(&mailbox->aborts);
-    if (!stops && TAILQ_EMPTY(&mailbox->arrivals) && TAILQ_EMPTY(&mailbox->aborts)) {
+    if (!stops && !mailbox->has_alarm && TAILQ_EMPTY(&mailbox->arrivals) &&
+        TAILQ_EMPTY(&mailbox->aborts)) {
         if (is_busy) {
-            condition_wait_until(&mailbox->has_mail, &mailbox->lock, clock_now_ns() + POLL_NS);
+            condition_wait_until(&mailbox->has_mail, &mailbox->lock,
+                                 clock_now_ns() + TRANSFER_POLL_NS);
         } else {
             pthread_cond_wait(&mailbox->has_mail, &mailbox->lock);
         }

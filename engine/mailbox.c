@@ -33,6 +33,7 @@ kvf_status engine_submit(struct engine *engine, const struct job_params *params,
     TRY(job ? KVF_OK : FAIL_NO_MEMORY());
     job->owner = params->owner;
     job->holder_count = 2;
+    job->entry.handoff.asked = params->handoff;
     job->entry.salt = strdup(params->cache_salt ? params->cache_salt : "");
     if (sequence_init(&job->sequence, params, engine->config.eos_tokens, engine->config.eos_count,
                       engine->model.block_tokens) != KVF_OK ||
@@ -67,10 +68,32 @@ void engine_abort(struct engine *engine, struct job *job)
     pthread_mutex_unlock(&engine->mailbox.lock);
 }
 
+void engine_decline(struct engine *engine, const struct handoff *handoff)
+{
+    tiers_decline(engine->tiers, handoff);
+}
+
+void engine_name_node(struct engine *engine, char node[KVF_NODE_BYTES])
+{
+    pthread_mutex_lock(&engine->mailbox.lock);
+    memcpy(node, engine->mailbox.stats.tiers.node, KVF_NODE_BYTES);
+    pthread_mutex_unlock(&engine->mailbox.lock);
+}
+
+void mailbox_raise_alarm(void *argument)
+{
+    struct mailbox *mailbox = argument;
+    pthread_mutex_lock(&mailbox->lock);
+    mailbox->has_alarm = true;
+    pthread_cond_signal(&mailbox->has_mail);
+    pthread_mutex_unlock(&mailbox->lock);
+}
+
 void mailbox_post(struct mailbox *mailbox, struct job *job, const struct drawn *drawn,
                   enum finish finish)
 {
-    struct engine_event event = {job->owner, finish, .cached = job->sequence.cached};
+    struct engine_event event = {job->owner, finish, .cached = job->sequence.cached,
+                                 .has_lease = job->entry.handoff.has_lease};
     if (drawn) {
         event.drawn = *drawn;
     }

@@ -70,6 +70,14 @@ void engine_metrics(struct engine *engine, struct buffer *out)
                                      {"load", stats.tiers.failed_loads},
                                      {"save", stats.tiers.failed_saves},
                                      {0}});
+    const uint64_t *handoffs = stats.tiers.handoffs;
+    write_labelled(out, "engine_handoffs_total", "counter",
+                   "Prompts prefilled for another engine, and by another for this one.", "result",
+                   (struct sample[]){{"given", handoffs[HANDOFF_GIVEN]},
+                                     {"not_given", handoffs[HANDOFF_NOT_GIVEN]},
+                                     {"taken", handoffs[HANDOFF_TAKEN]},
+                                     {"lost", handoffs[HANDOFF_LOST]},
+                                     {0}});
     metrics_declare(out, "engine_store_seconds", "histogram",
                     "How long a job that hit waited for its KV.");
     metrics_histogram(out, "engine_store_seconds", "restore", &stats.tiers.restores);

@@ -6,7 +6,8 @@
 #include <stdatomic.h>
 
 #include "engine/model/runner.h"
-#include "engine/tiers.h"
+#include "engine/setup.h"
+#include "engine/tiers/tiers.h"
 
 // It is freed once the scheduler has forgotten it and the owner has taken its last event.
 struct job {
@@ -35,7 +36,7 @@ struct events {
 
 struct engine_stats {
     struct scheduler_counts scheduler;
-    struct tiers_counts tiers;
+    struct tiers_report tiers;
     uint32_t waiting_count;
     uint32_t active_count;
     uint32_t block_count;
@@ -52,6 +53,7 @@ struct mailbox {
     struct job_queue aborts;
     struct events events;
     struct engine_stats stats;
+    bool has_alarm; // a rank has failed, which the engine's thread has yet to see
     bool is_closing;
     bool has_failed;
     char failure[512];
@@ -65,13 +67,14 @@ struct engine {
     struct safetensors *tensors;
     bool computes_from_files; // the device reads the weights where they are mapped
     uint32_t steps_in_flight;
+    struct ranks *ranks;
     struct model model;
+    struct tiers *tiers; // or NULL
     pthread_t thread;
     bool has_thread;
 
     // Its thread's.
     struct runner *runner;
-    struct tiers *tiers; // or NULL
     struct scheduler scheduler;
     struct schedule steps[MARK_COUNT];
     uint64_t launched_count;
@@ -83,6 +86,16 @@ struct engine {
     struct events taken;
     size_t taken_position;
 };
+
+// Every rank calls this, once the checkpoint is open. It leaves the runner warm.
+kvf_status engine_open_model(struct engine *engine, const struct engine_params *params,
+                             struct device_params *limits);
+
+// A follower runs the leader's steps until that has gone.
+kvf_status engine_follow(struct engine *engine);
+
+// From any thread.
+void mailbox_raise_alarm(void *mailbox);
 
 // The rest is for the engine's thread.
 void *engine_run(void *engine);

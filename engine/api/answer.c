@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "engine/api/handoff_json.h"
 #include "engine/api/logprobs.h"
 #include "kernels/model/noise.h"
 
@@ -114,6 +115,10 @@ static json_t *envelope(const struct answer *answer, const struct choice *choice
                              "choices", array);
     if (is_chat && request->returns_token_ids && count > 0 && !choices->has_begun) {
         json = with_member(json, "prompt_token_ids", ids_of(&choices->prompt->tokens));
+    }
+    if (answer->handoff.role != HANDOFF_NONE && count > 0 && choices->index == 0 &&
+        choices->finish_reason) {
+        json = with_member(json, HANDOFF_FIELD, handoff_to_json(&answer->handoff));
     }
     return json;
 }

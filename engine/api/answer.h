@@ -11,6 +11,7 @@ struct answer {
     uint64_t created_seconds;
     struct choice *choices; // none for /tokenize and /detokenize
     size_t choice_count;
+    struct handoff handoff; // for the engine that is to decode, once the first choice has ended
 };
 
 json_t *answer_whole(const struct answer *answer);

@@ -6,6 +6,7 @@
 #include <event2/buffer.h>
 
 #include "base/clock.h"
+#include "engine/api/handoff_json.h"
 #include "engine/api/replies.h"
 #include "engine/api/sse.h"
 #include "kernels/model/noise.h"
@@ -184,10 +185,24 @@ static void time_token(struct run *run)
     run->last_token_ns = now_ns;
 }
 
+// With no lease the answer still says that the prompt was prefilled, so that it counts as lost.
+static void note_handoff(struct call *call, bool has_lease)
+{
+    struct handoff *handoff = &call->answer.handoff;
+    *handoff = (struct handoff){.role = HANDOFF_TAKE};
+    if (has_lease) {
+        handoff->id = call->request.handoff.id;
+        engine_name_node(call->api->params->engine, handoff->node);
+    }
+}
+
 static void take_token(struct run *run, const struct engine_event *event)
 {
     struct call *call = run->call;
     time_token(run);
+    if (call->request.handoff.role == HANDOFF_GIVE && run == call->runs) {
+        note_handoff(call, event->has_lease);
+    }
     bool is_taken = choice_take(run->choice, event);
     if (run->choice->finish_reason) {
         call->unfinished_count--;
@@ -242,6 +257,14 @@ static uint64_t random_bits(void)
     return bits;
 }
 
+// All answers to a prompt take it, and the first gives it.
+static struct handoff handoff_of(const struct request *request, uint32_t choice)
+{
+    struct handoff handoff = request->handoff;
+    handoff.id += handoff.id != 0 ? choice / request->n : 0;
+    return handoff.role == HANDOFF_GIVE && choice % request->n != 0 ? (struct handoff){0} : handoff;
+}
+
 static bool submit(struct run *run, uint64_t seed)
 {
     const struct request *request = &run->call->request;
@@ -259,6 +282,7 @@ static bool submit(struct run *run, uint64_t seed)
         .ignores_eos = request->ignores_eos,
         .priority = request->priority,
         .cache_salt = request->cache_salt,
+        .handoff = handoff_of(request, run->choice->index),
         .owner = run,
     };
     params.sampling.seed = noise_bits(seed, run->choice->index);
@@ -273,6 +297,10 @@ static bool submit(struct run *run, uint64_t seed)
 
 static bool start_jobs(struct call *call, size_t count)
 {
+    struct handoff *handoff = &call->request.handoff;
+    if (handoff->role == HANDOFF_GIVE && handoff->id == 0) {
+        handoff->id = handoff_new_id();
+    }
     call->answer.id = random_bits();
     call->answer.created_seconds = clock_wall_us() / 1000000;
     call->answer.choices = calloc(count, sizeof *call->answer.choices);
@@ -343,6 +371,11 @@ static void on_read(void *context)
     struct call *call = context;
     call->is_with_worker = false;
     call->api->reading_count--;
+    // A request that is merely turned away keeps its lease, for the next engine that is asked.
+    bool is_futile = !call->exchange || problem_status(&call->problem) == HTTP_BADREQUEST;
+    if (call->request.handoff.role == HANDOFF_TAKE && is_futile) {
+        engine_decline(call->api->params->engine, &call->request.handoff);
+    }
     if (call->exchange && call->problem.kind != PROBLEM_NONE) {
         break_off(call, &call->problem);
     } else if (call->exchange && generates(call->request.kind)) {

@@ -37,7 +37,6 @@ static const struct {
     {"guided_grammar", "null"},
     {"guided_json", "null"},
     {"guided_regex", "null"},
-    {"kv_transfer_params", "{}"},
     {"length_penalty", "1"},
     {"logits_processors", "[]"},
     {"mm_processor_kwargs", "{}"},

@@ -63,13 +63,22 @@ static int append_dumped(const char *bytes, size_t size, void *out)
     return 0;
 }
 
-void write_json(json_t *value, struct buffer *out)
+static void write_with(json_t *value, size_t flags, struct buffer *out)
 {
-    size_t flags = JSON_COMPACT | JSON_REAL_PRECISION(FLOAT_DIGITS);
-    if (!value || json_dump_callback(value, append_dumped, out, flags) != 0) {
+    if (!value || json_dump_callback(value, append_dumped, out, JSON_COMPACT | flags) != 0) {
         out->failed = true;
     }
     json_decref(value);
+}
+
+void write_json(json_t *value, struct buffer *out)
+{
+    write_with(value, JSON_REAL_PRECISION(FLOAT_DIGITS), out);
+}
+
+void write_json_exactly(json_t *value, struct buffer *out)
+{
+    write_with(value, 0, out);
 }
 
 json_t *text_to_json(const void *text, size_t size_bytes)

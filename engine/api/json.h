@@ -18,6 +18,9 @@ kvf_status read_json_object(const char *text, size_t size_bytes, json_t **object
 // Appends `value` and frees it. NULL, from an allocation that failed, makes `out` fail.
 void write_json(json_t *value, struct buffer *out);
 
+// Likewise, but numbers keep all the digits of a double, and not just those of a float.
+void write_json_exactly(json_t *value, struct buffer *out);
+
 // A string of any bytes: those that are not UTF-8 become U+FFFD.
 json_t *text_to_json(const void *text, size_t size_bytes);
 json_t *tokens_to_json(const uint32_t *tokens, size_t count);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/api/handoff_json.h"
 #include "engine/api/messages.h"
 #include "engine/api/prompts.h"
 #include "engine/api/sampling_fields.h"
@@ -43,6 +44,18 @@ static void read_scheduling(struct request *request, struct fields *fields)
     request->cache_salt = strdup(salt);
     if (!request->cache_salt) {
         problem_set_no_memory(fields->problem);
+    }
+}
+
+static void read_handoff(struct request *request, const struct served_model *model,
+                         struct fields *fields)
+{
+    struct handoff *handoff = &request->handoff;
+    handoff_read(field_typed(fields, HANDOFF_FIELD, JSON_OBJECT), handoff, fields->problem);
+    if (handoff->role != HANDOFF_NONE && !model->facts.has_store) {
+        problem_set(fields->problem, PROBLEM_UNSUPPORTED, HANDOFF_FIELD,
+                    "needs a store, and this server has --no-store");
+        handoff->role = HANDOFF_NONE;
     }
 }
 
@@ -136,10 +149,12 @@ static void check_answer_size(const struct request *request, struct problem *pro
     }
 }
 
-// The prompt comes last, so that a mistake elsewhere is answered without tokenizing it.
+// The prompt comes last, so that a mistake elsewhere is answered without tokenizing it. A hand-off
+// comes first, so that its lease can be ended all the same.
 static void read_generation(struct request *request, const struct served_model *model,
                             struct fields *fields)
 {
+    read_handoff(request, model, fields);
     read_sampling_fields(request, model, fields);
     read_scheduling(request, fields);
     read_presentation(request, fields);

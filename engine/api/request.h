@@ -50,7 +50,8 @@ struct request {
     uint32_t min_tokens;
     bool ignores_eos;
     int32_t priority;
-    char *cache_salt; // or NULL
+    char *cache_salt;       // or NULL
+    struct handoff handoff; // of the first prompt; the others count on from its id
 
     bool streams;
     bool streams_usage;

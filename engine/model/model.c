@@ -26,20 +26,37 @@ kvf_status model_allocate_host(const struct model *model, uint64_t size_bytes, v
                          "allocate host memory");
 }
 
-kvf_status model_allocate_activations(struct model *model, uint32_t max_rows)
+static kvf_status allocate_logits(struct model *model, uint32_t max_draws)
+{
+    const struct share *share = &model->share;
+    uint64_t column_bytes = max_draws * sizeof(float);
+    uint64_t part_columns = (uint64_t)share->rank_count * share->vocabulary.count;
+    TRY(share->rank == 0
+            ? model_allocate(model, model->config->vocabulary_size * column_bytes, &model->logits)
+            : KVF_OK);
+    return share->rank_count > 1
+               ? model_allocate(model, part_columns * column_bytes, &model->logit_parts)
+               : KVF_OK;
+}
+
+kvf_status model_allocate_activations(struct model *model, const struct device_params *limits)
 {
     const struct config *config = model->config;
+    const struct share *share = &model->share;
     struct device_facts facts;
     model->ops->describe(model->device, &facts);
+    model->activation_dtype = facts.activation_dtype;
+    uint32_t max_rows = limits->max_rows;
     uint64_t column_bytes = max_rows * dtype_bytes(facts.activation_dtype);
-    uint32_t query_width = config->head_count * config->head_dim;
-    uint32_t qkv_width = query_width + 2 * config->kv_head_count * config->head_dim;
+    uint32_t query_width = share->heads.count * config->head_dim;
+    uint32_t qkv_width = query_width + 2 * share->kv_heads.count * config->head_dim;
     TRY(model_allocate(model, config->width * column_bytes, &model->residual));
     TRY(model_allocate(model, config->width * column_bytes, &model->hidden));
     TRY(model_allocate(model, config->width * column_bytes, &model->change));
-    TRY(model_allocate(model, MAX(qkv_width, 2 * config->mlp_width) * column_bytes, &model->wide));
-    TRY(model_allocate(model, MAX(query_width, config->mlp_width) * column_bytes, &model->inner));
+    TRY(model_allocate(model, MAX(qkv_width, 2 * share->mlp.count) * column_bytes, &model->wide));
+    TRY(model_allocate(model, MAX(query_width, share->mlp.count) * column_bytes, &model->inner));
     TRY(model_allocate(model, sizeof(float) * max_rows * config->head_dim, &model->angles));
+    TRY(allocate_logits(model, limits->max_draws));
 
     size_t size_bytes = sizeof config->rope.frequencies;
     void *staged = NULL;
@@ -57,7 +74,7 @@ uint64_t model_entry_bytes(const struct model *model)
 
 uint64_t model_page_bytes(const struct model *model)
 {
-    return model_entry_bytes(model) * model->config->kv_head_count * model->block_tokens;
+    return model_entry_bytes(model) * model->share.kv_heads.count * model->block_tokens;
 }
 
 kvf_status model_allocate_pages(struct model *model, uint32_t block_count)
@@ -75,6 +92,24 @@ static void apply(const struct model *model, const struct batch *batch, struct l
     model->ops->linear(model->device, in, linear.weight, linear.bias, batch->row_count, out);
 }
 
+static void with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
+                           void *values, uint64_t count)
+{
+    if (model->collective) {
+        struct collective_call call = {model->collective, kind, dtype, values, count};
+        model->ops->queue(model->device, model->collective_ops->run, &call, sizeof call);
+    }
+}
+
+// A block's last matrix, of which each rank has some columns.
+static void apply_and_sum(const struct model *model, const struct batch *batch,
+                          struct linear linear)
+{
+    apply(model, batch, linear, model->inner, model->change);
+    with_all_ranks(model, COLLECTIVE_SUM, model->activation_dtype, model->change,
+                   (uint64_t)batch->row_count * model->config->width);
+}
+
 // Adds the last block's output, if there was one, and leaves the next one's input.
 static void add_and_norm(const struct model *model, const struct batch *batch, bool adds,
                          const struct weight *norm)
@@ -88,8 +123,8 @@ static void run_attention(const struct model *model, const struct batch *batch, 
     const struct config *config = model->config;
     const struct layer *layer = &model->layers[index];
     struct attention_shape shape = {
-        .head_count = config->head_count,
-        .kv_head_count = config->kv_head_count,
+        .head_count = model->share.heads.count,
+        .kv_head_count = model->share.kv_heads.count,
         .head_dim = config->head_dim,
         .block_tokens = model->block_tokens,
         .window_tokens = config->window_tokens[index],
@@ -99,15 +134,15 @@ static void run_attention(const struct model *model, const struct batch *batch, 
     model->ops->rope_write(model->device, batch, &shape, model->angles, layer->query_norm,
                            layer->key_norm, config->norm_epsilon, model->wide, layer->pages);
     model->ops->attend(model->device, batch, &shape, model->wide, layer->pages, model->inner);
-    apply(model, batch, layer->output, model->inner, model->change);
+    apply_and_sum(model, batch, layer->output);
 }
 
 static void run_mlp(const struct model *model, const struct batch *batch, const struct layer *layer)
 {
     apply(model, batch, layer->gate_up, model->hidden, model->wide);
-    model->ops->gate(model->device, model->wide, model->config->mlp_width, batch->row_count,
+    model->ops->gate(model->device, model->wide, model->share.mlp.count, batch->row_count,
                      model->inner);
-    apply(model, batch, layer->down, model->inner, model->change);
+    apply_and_sum(model, batch, layer->down);
 }
 
 void model_forward(const struct model *model, const struct batch *batch,
@@ -124,4 +159,36 @@ void model_forward(const struct model *model, const struct batch *batch,
         run_mlp(model, batch, &model->layers[i]);
     }
     add_and_norm(model, batch, true, model->final_norm);
+}
+
+void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t count)
+{
+    const struct share *share = &model->share;
+    if (share->rank_count == 1) {
+        model->ops->logits(model->device, model->hidden, rows, count, model->head, model->logits);
+        return;
+    }
+    uint64_t part_values = (uint64_t)count * share->vocabulary.count;
+    model->ops->logits(model->device, model->hidden, rows, count, model->head,
+                       model->logit_parts + share->rank * part_values);
+    with_all_ranks(model, COLLECTIVE_GATHER, DTYPE_FLOAT32, model->logit_parts, part_values);
+    for (uint32_t rank = 0; rank < share->rank_count && share->rank == 0; rank++) {
+        struct range tokens = share_of(model->config, rank, share->rank_count).vocabulary;
+        struct row_copy copy = {
+            .to = model->logits + tokens.first,
+            .to_stride = model->config->vocabulary_size * sizeof(float),
+            .from = model->logit_parts + rank * part_values,
+            .from_stride = tokens.count * sizeof(float),
+            .row_bytes = tokens.count * sizeof(float),
+            .row_count = count,
+        };
+        model->ops->copy_rows(model->device, copy);
+    }
+}
+
+// A broadcast only copies, so any words pass as floats.
+void model_share_draws(const struct model *model, struct drawn *drawn, uint32_t count)
+{
+    with_all_ranks(model, COLLECTIVE_BROADCAST, DTYPE_FLOAT32, drawn,
+                   count * sizeof *drawn / sizeof(float));
 }

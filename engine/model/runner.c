@@ -33,7 +33,6 @@ struct runner {
     struct staged input;
     struct staged changes;
     struct staged drawn;
-    float *logits;
     struct change_list change_list;
     struct graph *graphs[MAX_GRAPH_ROWS + 1]; // by their rows
     uint32_t most_graph_rows;
@@ -69,8 +68,6 @@ static kvf_status allocate(struct runner *runner, const struct device_params *li
     TRY(stage(model, at.blocks + limits->max_sequences * table_bytes, &runner->input));
     TRY(stage(model, limits->vocabulary_size * sizeof(struct logit_change), &runner->changes));
     TRY(stage(model, limits->max_draws * sizeof(struct drawn), &runner->drawn));
-    TRY(model_allocate(model, sizeof(float) * limits->max_draws * limits->vocabulary_size,
-                       &runner->logits));
     runner->change_list.places = calloc(limits->vocabulary_size, sizeof(uint32_t));
     return runner->change_list.places ? KVF_OK : FAIL_NO_MEMORY();
 }
@@ -106,23 +103,25 @@ void runner_close(struct runner *runner)
 // ---- A step's input ----
 
 struct packer {
-    struct batch batch; // with the device's pointers
+    struct batch batch; // its counts
     struct sections at;
     char *host;
+    uint32_t draw_places;
     uint32_t block_count;
 };
+
+void *runner_input(const struct runner *runner, uint32_t mark)
+{
+    return runner->input.host[mark];
+}
 
 static struct packer start_packing(const struct runner *runner, uint32_t mark, uint32_t rows,
                                    uint32_t sequences, uint32_t draws)
 {
-    struct sections at = place_sections(rows, sequences, draws);
-    const char *device = runner->input.device;
     return (struct packer){
-        .batch.rows = (const void *)device,
-        .batch.sequences = (const void *)(device + at.sequences),
-        .batch.blocks = (const void *)(device + at.blocks),
-        .at = at,
-        .host = runner->input.host[mark],
+        .at = place_sections(rows, sequences, draws),
+        .host = runner_input(runner, mark),
+        .draw_places = draws,
     };
 }
 
@@ -175,10 +174,12 @@ static void pad(struct packer *packer, uint32_t row_count)
     }
 }
 
-static void upload_input(const struct runner *runner, const struct packer *packer)
+static struct packed_step end_packing(const struct packer *packer, uint32_t draw_count,
+                                      bool has_graph)
 {
-    runner->model->ops->upload(runner->model->device, runner->input.device, packer->host,
-                               packer->at.blocks + packer->block_count * sizeof(int32_t));
+    return (struct packed_step){packer->batch, draw_count, packer->draw_places,
+                                packer->at.blocks + packer->block_count * sizeof(int32_t),
+                                has_graph};
 }
 
 // The memory that it outgrows stays with the device, so it grows by doubling.
@@ -197,8 +198,6 @@ static kvf_status upload_changes(struct runner *runner, uint32_t mark)
     return KVF_OK;
 }
 
-// ---- Running ----
-
 static uint32_t graph_rows(const struct runner *runner, uint32_t row_count)
 {
     uint32_t padded = row_count == 3  ? 4
@@ -207,27 +206,9 @@ static uint32_t graph_rows(const struct runner *runner, uint32_t row_count)
     return MIN(padded, runner->most_graph_rows);
 }
 
-static void forward(const struct runner *runner, const struct batch *batch)
+kvf_status runner_pack(struct runner *runner, const struct schedule *step, uint32_t mark,
+                       struct packed_step *packed)
 {
-    model_forward(runner->model, batch, (const struct drawn *)runner->drawn.device);
-}
-
-static void draw_tokens(const struct runner *runner, const struct packer *packer, uint32_t count,
-                        uint32_t mark)
-{
-    const struct model *model = runner->model;
-    const char *input = runner->input.device;
-    model->ops->logits(model->device, model->hidden, (const void *)(input + packer->at.draw_rows),
-                       count, model->head, runner->logits);
-    model->ops->sample(model->device, runner->logits, (const void *)(input + packer->at.draws),
-                       count, (const void *)runner->changes.device, (void *)runner->drawn.device);
-    model->ops->download(model->device, runner->drawn.host[mark], runner->drawn.device,
-                         count * sizeof(struct drawn));
-}
-
-kvf_status runner_launch(struct runner *runner, const struct schedule *step, uint32_t mark)
-{
-    const struct model *model = runner->model;
     bool has_graph =
         step->row_count == step->work_count && step->row_count <= runner->most_graph_rows;
     uint32_t rows = has_graph ? graph_rows(runner, step->row_count) : step->row_count;
@@ -242,18 +223,58 @@ kvf_status runner_launch(struct runner *runner, const struct schedule *step, uin
         }
     }
     pad(&packer, rows);
-    TRY(upload_changes(runner, mark));
-    upload_input(runner, &packer);
-    if (has_graph) {
-        model->ops->graph_launch(model->device, runner->graphs[rows]);
+    *packed = end_packing(&packer, step->draw_count, has_graph);
+    return upload_changes(runner, mark);
+}
+
+// ---- Running ----
+
+static struct sections sections_of(const struct packed_step *step)
+{
+    return place_sections(step->batch.row_count, step->batch.sequence_count, step->draw_places);
+}
+
+static void forward(const struct runner *runner, const struct packed_step *step)
+{
+    const char *input = runner->input.device;
+    struct batch batch = step->batch;
+    batch.rows = (const void *)input;
+    batch.sequences = (const void *)(input + sections_of(step).sequences);
+    batch.blocks = (const void *)(input + sections_of(step).blocks);
+    model_forward(runner->model, &batch, (const struct drawn *)runner->drawn.device);
+}
+
+// One rank draws for all, so that they cannot come to differ.
+static void draw_tokens(const struct runner *runner, const struct packed_step *step, uint32_t mark)
+{
+    const struct model *model = runner->model;
+    const char *input = runner->input.device;
+    struct sections at = sections_of(step);
+    struct drawn *drawn = (void *)runner->drawn.device;
+    model_find_logits(model, (const void *)(input + at.draw_rows), step->draw_count);
+    if (model->share.rank == 0) {
+        model->ops->sample(model->device, model->logits, (const void *)(input + at.draws),
+                           step->draw_count, (const void *)runner->changes.device, drawn);
+        model->ops->download(model->device, runner->drawn.host[mark], drawn,
+                             step->draw_count * sizeof *drawn);
+    }
+    model_share_draws(model, drawn, step->draw_count);
+}
+
+void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark)
+{
+    const struct model *model = runner->model;
+    model->ops->upload(model->device, runner->input.device, runner_input(runner, mark),
+                       step->input_bytes);
+    if (step->has_graph) {
+        model->ops->graph_launch(model->device, runner->graphs[step->batch.row_count]);
     } else {
-        forward(runner, &packer.batch);
+        forward(runner, step);
     }
     if (step->draw_count > 0) {
-        draw_tokens(runner, &packer, step->draw_count, mark);
+        draw_tokens(runner, step, mark);
     }
     model->ops->mark(model->device, mark);
-    return KVF_OK;
 }
 
 kvf_status runner_wait(struct runner *runner, uint32_t mark, const struct drawn **drawn)
@@ -267,15 +288,10 @@ kvf_status runner_wait(struct runner *runner, uint32_t mark, const struct drawn 
 
 static kvf_status run_on_nothing(struct runner *runner, const struct packer *packer)
 {
-    const struct model *model = runner->model;
+    struct packed_step step = end_packing(packer, packer->batch.sequence_count, false);
+    memset(packer->host + packer->at.draws, 0, step.input_bytes - packer->at.draws);
+    runner_launch(runner, &step, 0);
     const struct drawn *drawn = NULL;
-    uint32_t count = packer->batch.sequence_count;
-    memset(packer->host + packer->at.draws, 0,
-           packer->at.blocks - packer->at.draws + packer->block_count * sizeof(int32_t));
-    upload_input(runner, packer);
-    forward(runner, &packer->batch);
-    draw_tokens(runner, packer, count, 0);
-    model->ops->mark(model->device, 0);
     return runner_wait(runner, 0, &drawn);
 }
 
@@ -288,8 +304,9 @@ static kvf_status warm_up_singles(struct runner *runner, uint32_t row_count)
     if (!model->ops->graph_begin) {
         return KVF_OK;
     }
+    struct packed_step step = end_packing(&packer, 0, false);
     model->ops->graph_begin(model->device);
-    forward(runner, &packer.batch);
+    forward(runner, &step);
     return model_explain(model, model->ops->graph_end(model->device, &runner->graphs[row_count]),
                          "record a graph");
 }

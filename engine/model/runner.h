@@ -7,6 +7,15 @@
 
 struct runner;
 
+// A step as every rank runs it: this, and `input_bytes` of input.
+struct packed_step {
+    struct batch batch; // its counts
+    uint32_t draw_count;
+    uint32_t draw_places; // that the input has room for
+    uint64_t input_bytes;
+    bool has_graph;
+};
+
 // Takes the device memory that steps need, but for the pages.
 kvf_status runner_open(const struct model *model, const struct device_params *limits,
                        uint32_t max_model_len, struct runner **runner);
@@ -15,8 +24,16 @@ void runner_close(struct runner *runner);
 // Once the model has its pages: runs it once, and records the graphs, so that no request waits.
 kvf_status runner_warm_up(struct runner *runner);
 
-// Queues a step. `mark` is below MARK_COUNT, and is the step's own until runner_wait returns.
-kvf_status runner_launch(struct runner *runner, const struct schedule *step, uint32_t mark);
+// `mark` is below MARK_COUNT, and is a step's own until runner_wait returns. Rank 0 packs the step
+// into that mark's input, and the other ranks copy it into theirs.
+void *runner_input(const struct runner *runner, uint32_t mark);
+kvf_status runner_pack(struct runner *runner, const struct schedule *step, uint32_t mark,
+                       struct packed_step *packed);
+
+// Queues the step.
+void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark);
+
+// Only rank 0 gets the draws.
 kvf_status runner_wait(struct runner *runner, uint32_t mark, const struct drawn **drawn);
 
 #endif

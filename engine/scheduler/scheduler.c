@@ -185,18 +185,27 @@ static void advance_followers(struct scheduler *scheduler)
 {
     struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->active, link) {
-        if (sequence->state == SEQUENCE_FOLLOWING) {
+        if (sequence->state == SEQUENCE_FOLLOWING && !sequence->is_held) {
             sequence_share_prefix(sequence, &scheduler->pool);
             sequence->state = seek_kv(scheduler, sequence);
         }
     }
 }
 
+static struct sequence *next_to_admit(const struct scheduler *scheduler)
+{
+    struct sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
+    while (sequence && sequence->is_held) {
+        sequence = TAILQ_NEXT(sequence, link);
+    }
+    return sequence;
+}
+
 void scheduler_admit(struct scheduler *scheduler)
 {
     scheduler->is_starved = false;
     advance_followers(scheduler);
-    for (struct sequence *next; (next = TAILQ_FIRST(&scheduler->waiting));) {
+    for (struct sequence *next; (next = next_to_admit(scheduler));) {
         bool is_leaving = next->block_count > 0;
         if (!is_leaving && has_room(scheduler, next)) {
             activate(scheduler, next);
@@ -226,7 +235,7 @@ void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
     sequence->saved_count = restored.held_count;
     sequence_publish(sequence, &scheduler->pool);
     if (sequence->state == SEQUENCE_RESTORING) {
-        sequence->state = SEQUENCE_RUNNING;
+        sequence->state = restored.expects_more ? SEQUENCE_FOLLOWING : SEQUENCE_RUNNING;
     }
     sequence->transfer_count--;
     settle(scheduler, sequence);
@@ -322,6 +331,13 @@ static bool is_prefilling(const struct sequence *sequence)
     return sequence->planned_count + 1 < sequence->token_count;
 }
 
+// Such prefills slow down an engine that is meant only to decode, and they come in crowds.
+static bool is_recomputing(const struct sequence *sequence)
+{
+    return sequence->is_handed_over && sequence->token_count == sequence->prompt_count &&
+           sequence->token_count - sequence->planned_count > sequence->block_tokens;
+}
+
 void scheduler_plan(struct scheduler *scheduler, struct schedule *step)
 {
     *step = (struct schedule){.works = step->works};
@@ -331,9 +347,11 @@ void scheduler_plan(struct scheduler *scheduler, struct schedule *step)
             plan_decode(scheduler, step, sequence);
         }
     }
+    uint32_t recomputes = 0;
     TAILQ_FOREACH(sequence, &scheduler->active, link) {
         if (sequence->state == SEQUENCE_RUNNING && is_prefilling(sequence) &&
-            step->row_count < scheduler->params.max_rows) {
+            step->row_count < scheduler->params.max_rows &&
+            (!is_recomputing(sequence) || recomputes++ < scheduler->params.max_recomputes)) {
             plan_prefill(scheduler, step, sequence);
         }
     }

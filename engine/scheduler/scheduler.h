@@ -30,7 +30,8 @@ struct scheduler_params {
     uint32_t block_count;
     uint32_t max_sequences;
     uint32_t max_rows;
-    uint32_t max_drafts; // for a sequence in a step
+    uint32_t max_drafts;     // for a sequence in a step
+    uint32_t max_recomputes; // of prompts that were handed over without their KV, at a time
     uint32_t chunk_tokens;
     bool ignores_priority;
     struct scheduler_hooks hooks;
@@ -111,6 +112,7 @@ struct restored {
     uint32_t disk_count; // of the tokens that were loaded
     uint32_t peer_count; // likewise
     uint32_t held_count; // tokens that the tiers need not be offered
+    bool expects_more;   // so `restore` is called again, once the sequence is not held
 };
 
 void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,

@@ -34,6 +34,7 @@ kvf_status sequence_init(struct sequence *sequence, const struct job_params *par
         .most_count = most_count,
         .block_tokens = block_tokens,
         .priority = params->priority,
+        .is_handed_over = params->handoff.role == HANDOFF_TAKE,
         .tokens = copy_with_room(params->tokens, params->token_count, params->max_tokens,
                                  sizeof *params->tokens),
         .token_count = params->token_count,
@@ -149,6 +150,15 @@ uint32_t sequence_blocks_wanted(struct sequence *sequence, const struct block_po
         wanted -= pool->blocks[block].user_count > 0;
     }
     return wanted;
+}
+
+bool sequence_is_in_pool(struct sequence *sequence, const struct block_pool *pool)
+{
+    uint32_t count = 0;
+    while (find_shared(sequence, pool, count) != KVF_NO_BLOCK) {
+        count++;
+    }
+    return count > 0 && !may_share(sequence, count);
 }
 
 void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool)

@@ -7,7 +7,7 @@
 
 enum sequence_state {
     SEQUENCE_WAITING,   // new or preempted
-    SEQUENCE_FOLLOWING, // has its blocks, and waits to share what another is restoring
+    SEQUENCE_FOLLOWING, // has its blocks, and waits for KV that is on its way
     SEQUENCE_RESTORING, // has its blocks, and the tiers are filling them
     SEQUENCE_RUNNING,
     SEQUENCE_ENDED,
@@ -31,9 +31,11 @@ struct sequence {
     uint32_t most_count;
     uint32_t block_tokens;
     int32_t priority;
+    bool is_handed_over; // its prompt was for another engine to compute
 
     TAILQ_ENTRY(sequence) link;
     enum sequence_state state;
+    bool is_held; // by the tiers, which set this: it stays WAITING or FOLLOWING
     uint64_t arrival;
     uint32_t *tokens; // drafts lie behind them
     uint32_t token_count;
@@ -72,6 +74,9 @@ uint32_t sequence_draft(struct sequence *sequence, uint32_t most);
 
 // How many free blocks a sequence with none would take, shared ones included, for all its tokens.
 uint32_t sequence_blocks_wanted(struct sequence *sequence, const struct block_pool *pool);
+
+// Whether it has blocks that could be shared, and the pool holds them all.
+bool sequence_is_in_pool(struct sequence *sequence, const struct block_pool *pool);
 
 // Moves on over the blocks that the pool holds already, short of the last token.
 void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool);

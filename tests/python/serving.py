@@ -1,5 +1,7 @@
 """A real `kvferry serve`, and small seeded checkpoints for it."""
 
+import contextlib
+import http.client
 import json
 import re
 import subprocess
@@ -113,6 +115,9 @@ class Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def connect(self):
+        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, DEADLINE_S))
 
     def request(self, path, body=None):
         """The status and the text of the answer. With a body it is a POST."""

@@ -144,11 +144,18 @@ static void end_restore(struct toy *toy, struct toy_job *job, bool fails)
          end++) {
         *page_place(toy, sequence, end) = true_kv(job, end);
     }
-    scheduler_restored(&toy->scheduler, sequence, (struct restored){.end_token = end});
+    bool expects_more = sequence->is_handed_over && toy_random(toy, PERCENT) < toy->delay_percent;
+    sequence->is_held = expects_more;
+    scheduler_restored(&toy->scheduler, sequence,
+                       (struct restored){.end_token = end, .expects_more = expects_more});
 }
 
 static void poll_transfers(struct toy *toy)
 {
+    for (struct toy_job *job = toy->jobs; job < toy->jobs + toy->job_count; job++) {
+        job->sequence.is_held =
+            job->sequence.is_held && toy_random(toy, PERCENT) < toy->delay_percent;
+    }
     struct buffer polled = toy->transfers;
     toy->transfers = (struct buffer){0};
     for (size_t i = 0; i < BUFFER_COUNT(polled, struct toy_transfer); i++) {

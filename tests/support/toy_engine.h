@@ -79,8 +79,9 @@ void toy_open(struct toy *toy);
 void toy_close(struct toy *toy);
 uint32_t toy_random(struct toy *toy, uint32_t below);
 
-// Prompts of one `text` begin alike. Only the counts, salt, priority, stop tokens and sampling of
-// `params` are read.
+// Prompts of one `text` begin alike. Only the counts, salt, priority, stop tokens, sampling and
+// hand-off of `params` are read. One that is taken comes in several restores, as transfers are
+// delayed.
 struct toy_job *toy_submit(struct toy *toy, uint32_t text, struct job_params params);
 
 // Returns the step that it launched, which may have no work.

@@ -61,6 +61,14 @@ void engine_abort(struct engine *engine, struct job *job)
 {
 }
 
+void engine_decline(struct engine *engine, const struct handoff *handoff)
+{
+}
+
+void engine_name_node(struct engine *engine, char node[KVF_NODE_BYTES])
+{
+}
+
 int engine_event_fd(const struct engine *engine)
 {
     return engine->event_fd;

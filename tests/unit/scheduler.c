@@ -72,6 +72,39 @@ static void answers_to_one_prompt_compute_it_once(void **state)
     assert_int_equal(toy.scheduler.counts.rows, 41 + 2);
 }
 
+static void others_pass_a_sequence_that_is_held(void **state)
+{
+    start(64, 1, 16, true);
+    toy.scheduler.params.hooks.restore = NULL;
+    toy.scheduler.params.hooks.save = NULL;
+    toy.delay_percent = NEVER;
+    struct toy_job *held = toy_submit(&toy, 0, JOB(9, 1));
+    held->sequence.is_held = true;
+    struct toy_job *other = toy_submit(&toy, 1, JOB(9, 1));
+    for (int i = 0; i < 3; i++) {
+        toy_round(&toy);
+    }
+    assert_true(other->is_forgotten);
+    assert_int_equal(held->sequence.block_count, 0);
+    finish();
+}
+
+static void lost_hand_offs_are_computed_a_few_at_a_time_beside_other_prompts(void **state)
+{
+    start(64, 8, 96, false);
+    toy.scheduler.params.max_recomputes = 2;
+    for (uint32_t text = 0; text < 5; text++) {
+        toy_submit(&toy, text, JOB(10, 1, .handoff.role = HANDOFF_TAKE));
+    }
+    toy_submit(&toy, 5, JOB(TOY_BLOCK_TOKENS, 1, .handoff.role = HANDOFF_TAKE));
+    toy_submit(&toy, 6, JOB(20, 1));
+    static const uint32_t rows[] = {2 * 10 + TOY_BLOCK_TOKENS + 20, 2 * 10, 10};
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        assert_int_equal(toy_round(&toy)->row_count, rows[i]);
+    }
+    finish();
+}
+
 static void run_by_priority(bool ignores_priority, const uint32_t *end_ranks)
 {
     static const int32_t priorities[] = {5, 5, -1, 0, 0};
@@ -259,7 +292,9 @@ static void submit_any(void)
     params.priority = toy_random(&toy, 4) == 0 ? (int32_t)toy_random(&toy, 3) - 1 : 0;
     params.cache_salt = toy_random(&toy, 4) == 0 ? "salt" : NULL;
     params.sampling.presence_penalty = toy_random(&toy, 16) == 0;
-    toy_submit(&toy, toy_random(&toy, 3), params);
+    params.handoff.role = toy_random(&toy, 4) == 0 ? HANDOFF_TAKE : HANDOFF_NONE;
+    struct toy_job *job = toy_submit(&toy, toy_random(&toy, 3), params);
+    job->sequence.is_held = toy_random(&toy, 4) == 0;
 }
 
 static void run_traffic(uint64_t seed, bool *was_aborted_in)
@@ -269,6 +304,7 @@ static void run_traffic(uint64_t seed, bool *was_aborted_in)
     toy.params.max_sequences = 1 + toy_random(&toy, 8);
     toy.params.max_rows = toy.params.max_sequences + toy_random(&toy, 30);
     toy.params.max_drafts = toy_random(&toy, 3) == 0 ? 1 + toy_random(&toy, 6) : 0;
+    toy.params.max_recomputes = 1 + toy_random(&toy, 2);
     toy.has_tiers = toy_random(&toy, 4) > 0;
     toy.plans_ahead = toy_random(&toy, 3) > 0;
     toy.failure_percent = toy_random(&toy, 30);
@@ -316,6 +352,8 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_long_prompt_goes_in_chunks_beside_the_decodes),
         cmocka_unit_test(a_prefix_is_shared_under_its_salt_and_evicted_from_its_end),
         cmocka_unit_test(answers_to_one_prompt_compute_it_once),
+        cmocka_unit_test(others_pass_a_sequence_that_is_held),
+        cmocka_unit_test(lost_hand_offs_are_computed_a_few_at_a_time_beside_other_prompts),
         cmocka_unit_test(the_lowest_priority_goes_first_and_then_the_oldest),
         cmocka_unit_test(a_preempted_sequence_computes_nothing_twice),
         cmocka_unit_test(nobody_is_preempted_for_blocks_that_are_on_their_way_back),

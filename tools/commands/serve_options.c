@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "kvstore/config.h"
+#include "transport/collectives/collective.h"
 
 enum {
     MAX_THREADS = 1024,
@@ -29,6 +30,8 @@ struct words {
     const char *store;
     const char *log_level;
     uint64_t port;
+    uint64_t rank_count;
+    uint64_t rank_timeout_ms;
     uint64_t thread_count;
     uint64_t block_tokens;
     uint64_t block_count;
@@ -41,6 +44,9 @@ struct words {
     uint64_t max_body_bytes;
     uint64_t drain_timeout_ms;
     uint64_t store_timeout_ms;
+    uint64_t handoff_timeout_ms;
+    uint64_t max_recomputes;
+    bool shares_gpus;
     bool no_store;
     bool no_tokenizer;
     bool seeds_weights;
@@ -52,12 +58,16 @@ static const struct words defaults = {
     .dtype = "auto",
     .policy = "priority",
     .port = 8000,
+    .rank_count = 1,
+    .rank_timeout_ms = 60000,
     .block_tokens = 16,
     .max_sequences = 256,
     .max_waiting = 1024,
     .max_body_bytes = 16 * MIB,
     .drain_timeout_ms = 30000,
     .store_timeout_ms = 10000,
+    .handoff_timeout_ms = 30000,
+    .max_recomputes = 2,
 };
 
 #define FIELD(name) offsetof(struct words, name)
@@ -73,6 +83,11 @@ const struct flag serve_flags[] = {
     {"api-key", OPTION_TEXT, FIELD(api_key), "KEY", "require it as a bearer token"},
     {"device", OPTION_TEXT, FIELD(device), "NAME", "auto, cpu or cuda"},
     {"dtype", OPTION_TEXT, FIELD(dtype), "NAME", "auto, bfloat16, float16 or float32"},
+    {"tp", OPTION_COUNT, FIELD(rank_count), "N", "tensor-parallel ranks, a process and a GPU each"},
+    {"share-gpus", OPTION_SWITCH, FIELD(shares_gpus), NULL,
+     "let ranks share a GPU, which is slow: for tests"},
+    {"rank-timeout-ms", OPTION_COUNT, FIELD(rank_timeout_ms), "N",
+     "a rank that is frozen for this long is dead (default: 60000)"},
     {"threads", OPTION_COUNT, FIELD(thread_count), "N", "that compute on the CPU (default: all)"},
     {"block-size", OPTION_COUNT, FIELD(block_tokens), "N", "tokens in a KV block (default: 16)"},
     {"kv-blocks", OPTION_COUNT, FIELD(block_count), "N", "on the device (default: what fits)"},
@@ -96,6 +111,10 @@ const struct flag serve_flags[] = {
     {"no-store", OPTION_SWITCH, FIELD(no_store), NULL, "keep KV on the device only"},
     {"store-timeout-ms", OPTION_COUNT, FIELD(store_timeout_ms), "N",
      "compute KV that takes longer to load (default: 10000)"},
+    {"handoff-timeout-ms", OPTION_COUNT, FIELD(handoff_timeout_ms), "N",
+     "for each wait between prefill and decode (default: 30000)"},
+    {"max-recomputes", OPTION_COUNT, FIELD(max_recomputes), "N",
+     "lost hand-offs to prefill at a time (default: 2)"},
     {"seeded-weights", OPTION_SWITCH, FIELD(seeds_weights), NULL,
      "random weights in the config's shape, for benchmarks"},
     {"no-tokenizer", OPTION_SWITCH, FIELD(no_tokenizer), NULL, "take and give token ids only"},
@@ -112,6 +131,8 @@ static kvf_status check_ranges(const struct words *words)
         uint64_t most;
     } ranges[] = {
         {"port", words->port, 0, UINT16_MAX},
+        {"tp", words->rank_count, 1, MAX_RANKS},
+        {"rank-timeout-ms", words->rank_timeout_ms, 1, INT32_MAX},
         {"threads", words->thread_count, 0, MAX_THREADS},
         {"block-size", words->block_tokens, 1, KVF_MAX_CHUNK_TOKENS},
         {"kv-blocks", words->block_count, 0, INT32_MAX},
@@ -124,6 +145,8 @@ static kvf_status check_ranges(const struct words *words)
         {"max-body-size", words->max_body_bytes, 1, GIB},
         {"drain-timeout-ms", words->drain_timeout_ms, 0, INT32_MAX},
         {"store-timeout-ms", words->store_timeout_ms, 1, INT32_MAX},
+        {"handoff-timeout-ms", words->handoff_timeout_ms, 1, INT32_MAX},
+        {"max-recomputes", words->max_recomputes, 1, MAX_SEQUENCES},
     };
     for (size_t i = 0; i < COUNT_OF(ranges); i++) {
         if (ranges[i].value < ranges[i].least || ranges[i].value > ranges[i].most) {
@@ -195,6 +218,9 @@ static void fill(const struct words *words, struct serve_options *options)
     options->engine = (struct engine_params){
         .name = name,
         .seeds_weights = words->seeds_weights,
+        .rank_count = (uint32_t)words->rank_count,
+        .rank_timeout_ms = (uint32_t)words->rank_timeout_ms,
+        .shares_gpus = words->shares_gpus,
         .thread_count = (uint32_t)words->thread_count,
         .block_tokens = (uint32_t)words->block_tokens,
         .block_count = (uint32_t)words->block_count,
@@ -204,6 +230,8 @@ static void fill(const struct words *words, struct serve_options *options)
         .max_drafts = (uint32_t)words->max_drafts,
         .steps_in_flight = (uint32_t)words->steps_in_flight,
         .store_timeout_ms = (uint32_t)words->store_timeout_ms,
+        .handoff_timeout_ms = (uint32_t)words->handoff_timeout_ms,
+        .max_recomputes = (uint32_t)words->max_recomputes,
     };
     options->api = (struct api_params){
         .address = options->address,

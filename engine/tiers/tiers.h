@@ -1,42 +1,44 @@
-// The engine's client of the store: it restores and saves KV for the scheduler.
+// The engine's client of the store: it restores and saves KV for the scheduler, on all ranks.
 //
 // The engine's thread makes these calls. None waits for the store: lookups have their own thread.
-#ifndef KVFERRY_ENGINE_TIERS_H
-#define KVFERRY_ENGINE_TIERS_H
+#ifndef KVFERRY_ENGINE_TIERS_TIERS_H
+#define KVFERRY_ENGINE_TIERS_TIERS_H
 
 #include "base/metrics.h"
-#include "engine/model/model.h"
-#include "engine/scheduler/scheduler.h"
+#include "engine/tiers/handoffs.h"
+#include "engine/tiers/joint.h"
 
-struct tiers_params {
-    const char *socket_path;
-    const char *const *store_flags; // NULL unless the store is embedded
-    const char *name;
-    const char *config_json;
-    kvf_digest fingerprint;
-    uint32_t timeout_ms; // of a transfer
-};
-
-struct tiers_counts {
+struct tiers_report {
     uint64_t failed_lookups;
     uint64_t failed_loads;
     uint64_t failed_saves;
     struct histogram restores; // from admission until the KV is there, of those that loaded any
+    uint64_t handoffs[HANDOFF_RESULTS];
+    char node[KVF_NODE_BYTES];
 };
 
-// What the tiers keep for one sequence. Starts as {0}, but for the salt.
+// What the tiers keep for one sequence. Starts as {0}, but for the salt and what it hands off.
 struct tiers_entry {
     char *salt;
     kvf_prompt *prompt;
+    struct handoff_entry handoff;
 };
 
 struct tiers;
 
 kvf_status tiers_open(const struct tiers_params *params, const struct model *model,
-                      struct tiers **tiers);
+                      struct ranks *ranks, struct tiers **tiers);
 
 // Call it with no transfer left. The store is asked to flush.
 void tiers_close(struct tiers *tiers);
+
+// When a sequence has been added to the scheduler, and when that forgets it.
+void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
+                const struct scheduler *scheduler);
+void tiers_forget(struct tiers_entry *entry);
+
+// From any thread: see engine_decline.
+void tiers_decline(const struct tiers *tiers, const struct handoff *handoff);
 
 // The scheduler's hooks of these names.
 bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry);
@@ -46,9 +48,9 @@ bool tiers_save(struct tiers *tiers, struct sequence *sequence, struct tiers_ent
 // Gives new lookups a moment, so that a miss need not cost its sequence a step.
 void tiers_await_lookups(struct tiers *tiers);
 
-// Tells the scheduler of the transfers that are over. Returns whether there were any.
+// Tells the scheduler of the transfers that are over. Returns whether it has anything new to do.
 bool tiers_poll(struct tiers *tiers, struct scheduler *scheduler);
 bool tiers_are_busy(const struct tiers *tiers);
-const struct tiers_counts *tiers_counts(const struct tiers *tiers);
+struct tiers_report tiers_report(const struct tiers *tiers);
 
 #endif

@@ -1,8 +1,7 @@
-// The scheduler hands over only blocks that no step in flight writes to, so no transfer has to
-// wait for the device's stream.
-#include "engine/tiers.h"
+#include "engine/tiers/tiers.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -11,7 +10,6 @@
 
 #define LOOKUP_GRACE_NS (2 * NS_PER_MS)
 #define SAVE_PATIENCE_NS (500 * NS_PER_MS) // while a sequence waits for its blocks
-#define COMPLAINT_GAP_NS (10 * NS_PER_SECOND)
 
 struct transfer {
     STAILQ_ENTRY(transfer) link;
@@ -20,24 +18,24 @@ struct transfer {
     uint64_t started_ns;
     uint32_t first_token;
     bool is_restore;
+    struct take_plan take;
     kvf_status lookup_status;
     kvf_match match;
-    kvf_op *op; // NULL if a restore has nothing to load
+    struct joint joint; // not started if a restore has nothing to load
 };
 
 STAILQ_HEAD(transfer_queue, transfer);
 
 struct tiers {
-    kvf_client *client;
-    kvf_namespace *space;
-    kvf_pages *pages;
-    uint32_t timeout_ms;
+    struct rank_pages own;
+    struct joints joints;
+    struct handoffs handoffs;
 
     struct transfer_queue moving;
     uint32_t transfer_count;
     bool has_new_lookups;
     uint64_t complained_ns;
-    struct tiers_counts counts;
+    struct tiers_report counts;
 
     // A restore's prompt is the lookup thread's from `asking` until `answered`.
     pthread_t thread;
@@ -52,40 +50,35 @@ struct tiers {
 static kvf_status update_prompt(const struct tiers *tiers, const struct sequence *sequence,
                                 struct tiers_entry *entry)
 {
-    if (!entry->prompt) {
-        kvf_prompt_params params = KVF_INIT(kvf_prompt_params, .salt = entry->salt);
-        TRY(kvf_prompt_create(tiers->space, &params, &entry->prompt));
-    }
-    uint32_t length = kvf_prompt_length(entry->prompt);
-    return kvf_prompt_append(entry->prompt, sequence->tokens + length,
-                             sequence->token_count - length);
+    return rank_pages_extend(&tiers->own, &entry->prompt, entry->salt, sequence->tokens,
+                             sequence->token_count);
 }
 
-static kvf_status start_op(const struct tiers *tiers, struct transfer *transfer,
-                           uint32_t first_token, uint32_t end_token)
+static kvf_status start_moving(struct tiers *tiers, struct transfer *transfer, uint32_t first_token,
+                               uint32_t end_token)
 {
     transfer->first_token = first_token;
-    kvf_block_table table = {transfer->sequence->blocks, transfer->sequence->block_count};
-    kvf_transfer_params params =
-        KVF_INIT(kvf_transfer_params, .prompt = transfer->entry->prompt, .tables = &table,
-                 .table_count = 1, .first_token = first_token, .end_token = end_token,
-                 .stored_tokens = transfer->match.stored_tokens, .timeout_ms = tiers->timeout_ms,
-                 .flags = KVF_TRANSFER_UNORDERED);
-    return (transfer->is_restore ? kvf_load : kvf_store)(tiers->pages, &params, &transfer->op);
+    struct move move = {transfer->is_restore, first_token, end_token,
+                        transfer->match.stored_tokens};
+    return joint_start(&tiers->joints, &transfer->joint, move, transfer->sequence,
+                       transfer->entry->prompt, transfer->entry->salt);
 }
 
 // ---- The lookup thread ----
 
-static kvf_status look_up_and_load(const struct tiers *tiers, struct transfer *transfer)
+static kvf_status look_up_and_load(struct tiers *tiers, struct transfer *transfer)
 {
     const struct sequence *sequence = transfer->sequence;
-    kvf_lookup_params params = KVF_INIT(kvf_lookup_params, .spare_tokens = 1);
+    kvf_lookup_params params = KVF_INIT(kvf_lookup_params, .spare_tokens = 1,
+                                        .flags = transfer->take.is_local ? KVF_LOOKUP_LOCAL : 0);
     TRY(update_prompt(tiers, sequence, transfer->entry));
-    TRY(kvf_lookup(tiers->client, transfer->entry->prompt, &params, &transfer->match));
+    TRY(kvf_lookup(tiers->own.client, transfer->entry->prompt, &params, &transfer->match));
     // To add part of a block to a device hit, computing is quicker than moving its whole chunk.
     uint32_t first = sequence->planned_count;
-    bool gains = first == 0 || transfer->match.tokens >= first + sequence->block_tokens;
-    return gains ? start_op(tiers, transfer, first, transfer->match.tokens) : KVF_OK;
+    uint32_t least_gain = first == 0 || transfer->take.is_taken ? 1 : sequence->block_tokens;
+    return transfer->match.tokens >= first + least_gain
+               ? start_moving(tiers, transfer, first, transfer->match.tokens)
+               : KVF_OK;
 }
 
 static void *run_lookups(void *argument)
@@ -127,12 +120,32 @@ static struct transfer *transfer_create(struct sequence *sequence, struct tiers_
     return transfer;
 }
 
+void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
+                const struct scheduler *scheduler)
+{
+    if (entry->handoff.asked.role != HANDOFF_NONE) {
+        kvf_prompt *prompt = update_prompt(tiers, sequence, entry) == KVF_OK ? entry->prompt : NULL;
+        handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, &scheduler->pool);
+    }
+}
+
+void tiers_forget(struct tiers_entry *entry)
+{
+    handoff_end(&entry->handoff);
+}
+
+void tiers_decline(const struct tiers *tiers, const struct handoff *handoff)
+{
+    handoffs_decline(&tiers->handoffs, handoff);
+}
+
 bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry)
 {
     struct transfer *transfer = transfer_create(sequence, entry, true);
     if (!transfer) {
         return false;
     }
+    transfer->take = handoff_plan_restore(&entry->handoff);
     pthread_mutex_lock(&tiers->lock);
     STAILQ_INSERT_TAIL(&tiers->asking, transfer, link);
     pthread_cond_broadcast(&tiers->changed);
@@ -147,7 +160,7 @@ bool tiers_save(struct tiers *tiers, struct sequence *sequence, struct tiers_ent
 {
     struct transfer *transfer = transfer_create(sequence, entry, false);
     if (!transfer || update_prompt(tiers, sequence, entry) != KVF_OK ||
-        start_op(tiers, transfer, sequence->saved_count, end_token) != KVF_OK) {
+        start_moving(tiers, transfer, sequence->saved_count, end_token) != KVF_OK) {
         tiers->counts.failed_saves++;
         free(transfer);
         return false;
@@ -175,9 +188,7 @@ void tiers_await_lookups(struct tiers *tiers)
 static void note_failure(struct tiers *tiers, uint64_t *count, const char *what, kvf_status status)
 {
     (*count)++;
-    uint64_t now_ns = clock_now_ns();
-    if (tiers->complained_ns == 0 || now_ns > tiers->complained_ns + COMPLAINT_GAP_NS) {
-        tiers->complained_ns = now_ns;
+    if (log_is_due(&tiers->complained_ns)) {
         LOG_WARNING("a %s failed (%s), so its KV is computed when needed; /metrics counts these",
                     what, kvf_status_name(status));
     }
@@ -189,16 +200,16 @@ static struct restored end_restore(struct tiers *tiers, const struct transfer *t
         note_failure(tiers, &tiers->counts.failed_lookups, "lookup", transfer->lookup_status);
     }
     const kvf_match *match = &transfer->match;
-    if (!transfer->op) {
+    if (!transfer->joint.op) {
         return (struct restored){.held_count = match->tokens};
     }
-    kvf_status status = kvf_op_poll(transfer->op);
+    kvf_status status = transfer->joint.outcome.status;
     if (status == KVF_OK) {
         histogram_add(&tiers->counts.restores, clock_now_ns() - transfer->started_ns);
     } else if (status != KVF_CANCELLED) {
         note_failure(tiers, &tiers->counts.failed_loads, "load", status);
     }
-    uint32_t end = kvf_op_done_token(transfer->op);
+    uint32_t end = MAX(transfer->joint.outcome.done_token, transfer->first_token);
     uint32_t loaded = end - transfer->sequence->planned_count;
     uint32_t peer_count = MIN(match->peer_tokens, loaded);
     return (struct restored){
@@ -213,32 +224,38 @@ static struct restored end_restore(struct tiers *tiers, const struct transfer *t
 static void end_transfer(struct tiers *tiers, struct transfer *transfer,
                          struct scheduler *scheduler)
 {
+    kvf_status status = transfer->joint.outcome.status;
     if (transfer->is_restore) {
-        scheduler_restored(scheduler, transfer->sequence, end_restore(tiers, transfer));
+        struct restored restored = end_restore(tiers, transfer);
+        if (transfer->take.is_taken) {
+            handoff_end_restore(&tiers->handoffs, &transfer->entry->handoff, transfer->take,
+                                status != KVF_OK, &restored);
+        }
+        scheduler_restored(scheduler, transfer->sequence, restored);
     } else {
-        kvf_status status = kvf_op_poll(transfer->op);
         if (status != KVF_OK) {
             note_failure(tiers, &tiers->counts.failed_saves, "save", status);
         }
         scheduler_saved(scheduler, transfer->sequence, transfer->first_token, status);
     }
-    kvf_op_free(transfer->op);
+    kvf_op_free(transfer->joint.op);
     free(transfer);
     tiers->transfer_count--;
 }
 
-static bool is_over(const struct transfer *transfer, const struct scheduler *scheduler)
+static bool is_over(struct tiers *tiers, struct transfer *transfer,
+                    const struct scheduler *scheduler)
 {
-    if (!transfer->op) {
+    if (!transfer->joint.op) {
         return true;
     }
     enum sequence_state state = transfer->sequence->state;
     bool keeps_others_waiting = scheduler->is_starved && state != SEQUENCE_RUNNING &&
                                 clock_now_ns() > transfer->started_ns + SAVE_PATIENCE_NS;
     if (transfer->is_restore ? state == SEQUENCE_ENDED : keeps_others_waiting) {
-        kvf_op_cancel(transfer->op);
+        joint_cancel(&tiers->joints, &transfer->joint);
     }
-    return kvf_op_poll(transfer->op) != KVF_PENDING && kvf_op_released(transfer->op);
+    return joint_finish(&transfer->joint);
 }
 
 bool tiers_poll(struct tiers *tiers, struct scheduler *scheduler)
@@ -248,95 +265,52 @@ bool tiers_poll(struct tiers *tiers, struct scheduler *scheduler)
     pthread_mutex_lock(&tiers->lock);
     STAILQ_CONCAT(&polled, &tiers->answered);
     pthread_mutex_unlock(&tiers->lock);
+    joints_listen(&tiers->joints);
     bool has_news = false;
     for (struct transfer *transfer = STAILQ_FIRST(&polled), *next; transfer; transfer = next) {
         next = STAILQ_NEXT(transfer, link);
-        if (is_over(transfer, scheduler)) {
+        if (is_over(tiers, transfer, scheduler)) {
             end_transfer(tiers, transfer, scheduler);
             has_news = true;
         } else {
             STAILQ_INSERT_TAIL(&tiers->moving, transfer, link);
         }
     }
-    return has_news;
+    return handoffs_poll(&tiers->handoffs) || has_news;
 }
 
 bool tiers_are_busy(const struct tiers *tiers)
 {
-    return tiers->transfer_count > 0;
+    return tiers->transfer_count > 0 || !LIST_EMPTY(&tiers->handoffs.held);
 }
 
-const struct tiers_counts *tiers_counts(const struct tiers *tiers)
+struct tiers_report tiers_report(const struct tiers *tiers)
 {
-    return &tiers->counts;
+    struct tiers_report report = tiers->counts;
+    memcpy(report.handoffs, tiers->handoffs.counts, sizeof report.handoffs);
+    memcpy(report.node, tiers->handoffs.node, sizeof report.node);
+    return report;
 }
 
 // ---- Opening and closing ----
 
-// The engine keeps every block of a sliding layer, so to the store all layers have full attention.
-static kvf_status create_namespace(struct tiers *tiers, const struct tiers_params *params,
-                                   const struct model *model)
-{
-    kvf_layer_spec layers[MAX_MODEL_LAYERS];
-    for (uint32_t i = 0; i < model->config->layer_count; i++) {
-        layers[i] = KVF_INIT(kvf_layer_spec, .head_count = model->config->kv_head_count,
-                             .entry_bytes = (uint32_t)model_entry_bytes(model));
-    }
-    kvf_namespace_params space =
-        KVF_INIT(kvf_namespace_params, .name = params->name, .fingerprint = params->fingerprint,
-                 .config_json = params->config_json, .dtype = dtype_name(model->kv_dtype),
-                 .layers = layers, .layer_count = model->config->layer_count);
-    return kvf_namespace_create(&space, &tiers->space);
-}
-
-static kvf_status register_pages(struct tiers *tiers, const struct model *model)
-{
-    kvf_layer_pages *layers = calloc(model->config->layer_count, sizeof *layers);
-    TRY(layers ? KVF_OK : FAIL_NO_MEMORY());
-    for (uint32_t i = 0; i < model->config->layer_count; i++) {
-        layers[i] =
-            KVF_INIT(kvf_layer_pages, .layer = i, .head_count = model->config->kv_head_count,
-                     .block_count = model->block_count, .block_tokens = model->block_tokens,
-                     .part_count = 1);
-        layers[i].parts[0] = (kvf_part){
-            .base = model->layers[i].pages,
-            .extent_bytes = model->block_count * model_page_bytes(model),
-            .block_stride = model_page_bytes(model),
-            .token_stride = model_entry_bytes(model),
-            .head_stride = model->block_tokens * model_entry_bytes(model),
-            .entry_bytes = model_entry_bytes(model),
-        };
-    }
-    struct device_facts facts;
-    model->ops->describe(model->device, &facts);
-    kvf_pages_params params = KVF_INIT(kvf_pages_params, .layers = layers, .memory = facts.memory,
-                                       .layer_count = model->config->layer_count);
-    kvf_status status = kvf_pages_register(tiers->client, tiers->space, &params, &tiers->pages);
-    free(layers);
-    return status;
-}
-
 static kvf_status start(struct tiers *tiers, const struct tiers_params *params,
                         const struct model *model)
 {
-    TRY(create_namespace(tiers, params, model));
-    kvf_client_params client = KVF_INIT(kvf_client_params, .socket_path = params->socket_path,
-                                        .store_flags = params->store_flags,
-                                        .flags = params->store_flags ? KVF_CLIENT_EMBED : 0);
-    TRY(kvf_client_open(&client, &tiers->client));
-    TRY(register_pages(tiers, model));
+    TRY(rank_pages_open(&tiers->own, params, model));
     TRY(thread_start(&tiers->thread, "kvf-lookups", run_lookups, tiers));
     tiers->has_thread = true;
     return KVF_OK;
 }
 
 kvf_status tiers_open(const struct tiers_params *params, const struct model *model,
-                      struct tiers **opened)
+                      struct ranks *ranks, struct tiers **opened)
 {
     struct tiers *tiers = malloc(sizeof *tiers);
     TRY(tiers ? KVF_OK : FAIL_NO_MEMORY());
     *tiers = (struct tiers){
-        .timeout_ms = params->timeout_ms,
+        .joints = {.ranks = ranks, .own = &tiers->own, .lock = PTHREAD_MUTEX_INITIALIZER},
+        .handoffs = {.own = &tiers->own, .timeout_ms = params->handoff_timeout_ms},
         .moving = STAILQ_HEAD_INITIALIZER(tiers->moving),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
@@ -363,13 +337,11 @@ void tiers_close(struct tiers *tiers)
         pthread_cond_broadcast(&tiers->changed);
         pthread_mutex_unlock(&tiers->lock);
         pthread_join(tiers->thread, NULL);
-        if (kvf_client_connected(tiers->client) &&
-            kvf_client_flush(tiers->client, tiers->timeout_ms) != KVF_OK) {
+        if (kvf_client_connected(tiers->own.client) &&
+            kvf_client_flush(tiers->own.client, tiers->own.timeout_ms) != KVF_OK) {
             LOG_WARNING("the store has not written everything to disk yet: %s", kvf_last_error());
         }
     }
-    kvf_pages_free(tiers->pages);
-    kvf_client_close(tiers->client);
-    kvf_namespace_free(tiers->space);
+    rank_pages_close(&tiers->own);
     free(tiers);
 }

@@ -1,0 +1,34 @@
+// A follower's main thread: it runs the leader's steps, as many at a time as the leader does.
+#include "base/clock.h"
+#include "base/status.h"
+#include "engine/state.h"
+
+#define IDLE_NS (100 * NS_PER_MS)
+
+static kvf_status complete_step(struct engine *engine)
+{
+    const struct drawn *drawn = NULL;
+    return runner_wait(engine->runner, engine->completed_count++ % MARK_COUNT, &drawn);
+}
+
+// The last step is waited for only when no other comes, which would have to wait too. But waited
+// for it must be: if it has failed, the leader is stuck in it.
+kvf_status engine_follow(struct engine *engine)
+{
+    while (true) {
+        uint64_t in_flight = engine->launched_count - engine->completed_count;
+        if (in_flight == MARK_COUNT ||
+            (in_flight > 0 && !ranks_await(engine->ranks, CHANNEL_STEPS, 0, IDLE_NS))) {
+            TRY(complete_step(engine));
+            continue;
+        }
+        uint32_t mark = engine->launched_count++ % MARK_COUNT;
+        struct packed_step step;
+        if (!ranks_receive(engine->ranks, CHANNEL_STEPS, 0, &step, sizeof step) ||
+            !ranks_receive(engine->ranks, CHANNEL_STEPS, 0, runner_input(engine->runner, mark),
+                           step.input_bytes)) {
+            return KVF_OK;
+        }
+        runner_launch(engine->runner, &step, mark);
+    }
+}

@@ -1,0 +1,117 @@
+// A follower's side of joint transfers.
+#include <stdlib.h>
+
+#include "base/status.h"
+#include "base/thread.h"
+#include "engine/tiers/joint.h"
+
+struct errand {
+    LIST_ENTRY(errand) link;
+    kvf_op *op; // NULL once the outcome is known
+    struct outcome outcome;
+};
+
+struct follower {
+    struct ranks *ranks;
+    struct rank_pages own;
+    LIST_HEAD(, errand) errands;
+    struct buffer body;
+};
+
+static void receive(struct follower *follower, void *bytes, size_t size_bytes)
+{
+    if (!ranks_receive(follower->ranks, CHANNEL_TRANSFERS, 0, bytes, size_bytes)) {
+        ranks_leave(follower->ranks, KVF_OK);
+    }
+}
+
+static kvf_status start_op(struct follower *follower, const struct order *order, kvf_op **op)
+{
+    const uint32_t *tokens = follower->body.data;
+    kvf_block_table table = {(const int32_t *)tokens + order->token_count, order->block_count};
+    const char *salt = (const char *)(table.blocks + table.count);
+    kvf_prompt *prompt = NULL;
+    kvf_status status =
+        rank_pages_extend(&follower->own, &prompt, salt, tokens, order->token_count);
+    if (status == KVF_OK) {
+        status = rank_pages_move(&follower->own, order->move, prompt, table, op);
+    }
+    kvf_prompt_free(prompt);
+    return status;
+}
+
+static void start_errand(struct follower *follower, const struct order *order)
+{
+    size_t size_bytes =
+        ((size_t)order->token_count + order->block_count) * sizeof(uint32_t) + order->salt_bytes;
+    buffer_clear(&follower->body);
+    struct errand *errand = calloc(1, sizeof *errand);
+    if (!errand || !buffer_extend(&follower->body, size_bytes)) {
+        ranks_leave(follower->ranks, FAIL_NO_MEMORY());
+    }
+    receive(follower, follower->body.data, size_bytes);
+    errand->outcome = (struct outcome){order->id, KVF_OK, order->move.end_token};
+    if (order->move.is_load || follower->own.saves) {
+        errand->outcome.status = start_op(follower, order, &errand->op);
+        errand->outcome.done_token = order->move.first_token;
+    }
+    LIST_INSERT_HEAD(&follower->errands, errand, link);
+}
+
+static void take_order(struct follower *follower)
+{
+    struct order order;
+    receive(follower, &order, sizeof order);
+    if (!order.cancels) {
+        start_errand(follower, &order);
+        return;
+    }
+    struct errand *errand;
+    LIST_FOREACH(errand, &follower->errands, link) {
+        if (errand->outcome.id == order.id && errand->op) {
+            kvf_op_cancel(errand->op);
+        }
+    }
+}
+
+// An answer never blocks, since the leader may be waiting for us to take an order.
+static void report(struct follower *follower)
+{
+    for (struct errand *errand = LIST_FIRST(&follower->errands), *next; errand; errand = next) {
+        next = LIST_NEXT(errand, link);
+        if (errand->op && kvf_op_released(errand->op)) {
+            errand->outcome.status = kvf_op_poll(errand->op);
+            errand->outcome.done_token = kvf_op_done_token(errand->op);
+            kvf_op_free(errand->op);
+            errand->op = NULL;
+        }
+        if (!errand->op && ranks_try_to_answer(follower->ranks, CHANNEL_TRANSFERS, &errand->outcome,
+                                               sizeof errand->outcome)) {
+            LIST_REMOVE(errand, link);
+            free(errand);
+        }
+    }
+}
+
+static void *run_errands(void *argument)
+{
+    struct follower *follower = argument;
+    while (true) {
+        if (LIST_EMPTY(&follower->errands) ||
+            ranks_await(follower->ranks, CHANNEL_TRANSFERS, 0, TRANSFER_POLL_NS)) {
+            take_order(follower);
+        }
+        report(follower);
+    }
+    return NULL;
+}
+
+kvf_status follow_transfers(struct ranks *ranks, const struct tiers_params *params,
+                            const struct model *model)
+{
+    static struct follower follower; // a process is one rank, to its end
+    follower.ranks = ranks;
+    TRY(rank_pages_open(&follower.own, params, model));
+    pthread_t thread;
+    return thread_start(&thread, "kvf-transfers", run_errands, &follower);
+}
