@@ -1,7 +1,7 @@
 """A real `kvferry route`, and mock replicas for it."""
 
 import contextlib
-import http.client
+import copy
 import json
 import os
 import re
@@ -29,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         replica = self.server
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path != "/health":
-            replica.requests.append(self)
+            replica.requests.append(copy.copy(self))  # a handler serves a whole connection
             replica.answer(self)
         elif replica.health:
             self.reply(replica.health, b"")
@@ -77,6 +77,7 @@ class Replica(socketserver.ThreadingTCPServer):
         self.health = 200
         self.requests = []
         self.hang_ups = []
+        self.returned = []
         self.answer = lambda request: request.reply(200, self.address.encode())
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
@@ -94,17 +95,20 @@ class Replica(socketserver.ThreadingTCPServer):
 class Router(Server):
     """Is made once it sees `healthy` replicas, by default one for each URL."""
 
-    def __init__(self, urls, *flags, healthy=None, wrapper=()):
+    def __init__(self, urls, *flags, prefill=(), healthy=None, wrapper=()):
+        roles = {"PREFILL": prefill, "DECODE": urls} if prefill else {"REPLICAS": urls}
+        variables = {f"KVFERRY_{role}": ",".join(each) for role, each in roles.items()}
+        healthy = len(urls) + len(prefill) if healthy is None else healthy
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed with the context
         self.process = subprocess.Popen(
             [*wrapper, kvferry.command_path(), "route", "--port", "0", *map(str, flags)],
-            env=os.environ | ENVIRONMENT | {"KVFERRY_REPLICAS": ",".join(urls)},
+            env=os.environ | ENVIRONMENT | variables,
             stderr=self._log,
         )
         try:
             eventually(self._find_port)
             self.url = f"http://127.0.0.1:{self.port}"
-            eventually(lambda: len(self.healthy()) == (len(urls) if healthy is None else healthy))
+            eventually(lambda: len(self.healthy()) == healthy)
         except BaseException:
             self.kill()
             raise
@@ -116,11 +120,8 @@ class Router(Server):
         return found
 
     def healthy(self):
-        pattern = r'^kvferry_route_replica_healthy\{replica="([^"]+)",host="[^"]+"\} 1$'
+        pattern = r'^kvferry_route_replica_healthy\{\S*replica="([^"]+)",host="[^"]+"\} 1$'
         return set(re.findall(pattern, self.request("/metrics")[1], re.MULTILINE))
-
-    def connect(self):
-        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, DEADLINE_S))
 
     def send_raw(self, data):
         client = socket.create_connection(("127.0.0.1", self.port), DEADLINE_S)

@@ -271,6 +271,8 @@ def test_bad_requests_get_openai_errors_and_reach_no_replica(router, one):
     ("words", "message"),
     [
         ("--port 0", "--replicas is required"),
+        ("--port 0 --prefill http://127.0.0.1:1", "or --prefill and --decode"),
+        ("--port 0 --prefill 127.0.0.1:1 --decode http://127.0.0.1:1", "--prefill: "),
         ("--replicas http://127.0.0.1:1", "--port is required"),
         ("--port 0 --replicas 127.0.0.1:1", "is not http://HOST:PORT"),
         ("--port 0 --replicas http://127.0.0.1:1/v1", "must end after the port"),

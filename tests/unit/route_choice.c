@@ -14,12 +14,19 @@ enum {
 #define CHAT(fields, rest)                                                                         \
     "{" fields "\"messages\":[{\"role\":\"user\",\"content\":\"a\"}" rest "]}"
 
+static struct buffer hashes_of(const char *body)
+{
+    struct buffer hashes = {0};
+    json_t *request = json_loads(body, JSON_ALLOW_NUL, NULL);
+    prefixes_read(request, &hashes);
+    json_decref(request);
+    return hashes;
+}
+
 static size_t count_common(const char *one, const char *other)
 {
-    struct buffer left = {0};
-    struct buffer right = {0};
-    prefixes_read(one, strlen(one), &left);
-    prefixes_read(other, strlen(other), &right);
+    struct buffer left = hashes_of(one);
+    struct buffer right = hashes_of(other);
     size_t count = 0;
     for (size_t i = 0; i < MIN(left.size, right.size) / sizeof(uint64_t); i++) {
         count += ((uint64_t *)left.data)[i] == ((uint64_t *)right.data)[i];

@@ -14,9 +14,12 @@
 // The flags as they are typed.
 struct words {
     const char *replicas;
+    const char *prefill;
+    const char *decode;
     const char *host;
     const char *log_level;
     uint64_t port;
+    uint64_t min_prefill_tokens;
     uint64_t retry_count;
     uint64_t replica_timeout_ms;
     uint64_t health_interval_ms;
@@ -30,6 +33,7 @@ struct words {
 static const struct words defaults = {
     .host = "127.0.0.1",
     .port = NO_PORT,
+    .min_prefill_tokens = 256,
     .retry_count = 3,
     .replica_timeout_ms = 600000,
     .health_interval_ms = 2000,
@@ -43,7 +47,11 @@ static const struct words defaults = {
 #define FIELD(name) offsetof(struct words, name)
 
 static const struct flag flags[] = {
-    {"replicas", OPTION_TEXT, FIELD(replicas), "URL,...", "each as http://HOST:PORT (required)"},
+    {"replicas", OPTION_TEXT, FIELD(replicas), "URL,...", "each as http://HOST:PORT"},
+    {"prefill", OPTION_TEXT, FIELD(prefill), "URL,...", "in their place: replicas that prefill"},
+    {"decode", OPTION_TEXT, FIELD(decode), "URL,...", "and replicas that decode"},
+    {"min-prefill-tokens", OPTION_COUNT, FIELD(min_prefill_tokens), "N",
+     "fewer new ones go straight to a decode (default: 256)"},
     {"port", OPTION_COUNT, FIELD(port), "N", "0 takes a free one (required)"},
     {"host", OPTION_TEXT, FIELD(host), "HOST", "to listen on (default: 127.0.0.1)"},
     {"retries", OPTION_COUNT, FIELD(retry_count), "N",
@@ -75,13 +83,16 @@ static kvf_status check_range(const char *flag, uint64_t value, uint64_t least, 
 
 static kvf_status check_words(const struct words *words)
 {
-    if (!words->replicas) {
-        return FAIL(KVF_INVALID, "--replicas is required: http://HOST:PORT,...");
+    if (words->replicas ? words->prefill || words->decode : !words->prefill || !words->decode) {
+        return FAIL(
+            KVF_INVALID,
+            "either --replicas is required, or --prefill and --decode: http://HOST:PORT,...");
     }
     if (words->port == NO_PORT) {
         return FAIL(KVF_INVALID, "--port is required");
     }
     TRY(check_range("port", words->port, 0, UINT16_MAX));
+    TRY(check_range("min-prefill-tokens", words->min_prefill_tokens, 1, INT32_MAX));
     TRY(check_range("retries", words->retry_count, 0, MAX_RETRIES));
     TRY(check_range("replica-timeout-ms", words->replica_timeout_ms, 1, INT32_MAX));
     TRY(check_range("health-interval-ms", words->health_interval_ms, 1, INT32_MAX));
@@ -90,6 +101,21 @@ static kvf_status check_words(const struct words *words)
     TRY(check_range("drain-timeout-ms", words->drain_timeout_ms, 0, INT32_MAX));
     TRY(check_range("prefix-memory", words->prefix_memory_bytes, KIB, 16 * GIB));
     return check_range("max-body-size", words->max_body_bytes, 1, GIB);
+}
+
+static kvf_status read_urls(const char *flag, const char *urls, struct buffer *origins)
+{
+    kvf_status status = urls ? origins_read(urls, origins) : KVF_OK;
+    return status == KVF_OK ? KVF_OK : FAIL(status, "--%s: %s", flag, kvf_last_error());
+}
+
+static kvf_status serve(const struct words *words, struct router_params *params)
+{
+    TRY(read_urls("replicas", words->replicas, &params->replicas));
+    TRY(read_urls("decode", words->decode, &params->replicas));
+    TRY(read_urls("prefill", words->prefill, &params->prefillers));
+    prepare_to_serve();
+    return router_serve(params);
 }
 
 static kvf_status run_route(const char *const *arguments)
@@ -106,6 +132,7 @@ static kvf_status run_route(const char *const *arguments)
         .address = address,
         .max_body_bytes = words.max_body_bytes,
         .prefix_memory_bytes = words.prefix_memory_bytes,
+        .min_prefill_tokens = (uint32_t)words.min_prefill_tokens,
         .retry_count = (uint32_t)words.retry_count,
         .replica_timeout_ms = (uint32_t)words.replica_timeout_ms,
         .health_interval_ms = (uint32_t)words.health_interval_ms,
@@ -113,20 +140,15 @@ static kvf_status run_route(const char *const *arguments)
         .dns_interval_ms = (uint32_t)words.dns_interval_ms,
         .drain_timeout_ms = (uint32_t)words.drain_timeout_ms,
     };
-    kvf_status status = origins_read(words.replicas, &params.replicas);
-    if (status == KVF_OK) {
-        prepare_to_serve();
-        status = router_serve(&params);
-    } else {
-        set_last_error("--replicas: %s", kvf_last_error());
-    }
+    kvf_status status = serve(&words, &params);
+    buffer_free(&params.prefillers);
     buffer_free(&params.replicas);
     return status;
 }
 
 const struct command route_command = {
     "route",
-    "--port N --replicas URL,... [FLAGS]",
+    "--port N (--replicas URL,... | --prefill URL,... --decode URL,...) [FLAGS]",
     "Spread OpenAI requests over replicas, by prefix and load",
     flags,
     "A name with several addresses is several replicas.\n",

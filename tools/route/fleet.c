@@ -198,7 +198,8 @@ bool fleet_has_untried(const struct fleet *fleet, const struct tried *tried)
     return false;
 }
 
-struct replica *fleet_take(struct fleet *fleet, const struct buffer *hashes, struct tried *tried)
+struct replica *fleet_take(struct fleet *fleet, const struct buffer *hashes, struct tried *tried,
+                           size_t *known_count)
 {
     ASSERT(tried->count < COUNT_OF(tried->ids));
     buffer_clear(&fleet->candidates);
@@ -223,6 +224,9 @@ struct replica *fleet_take(struct fleet *fleet, const struct buffer *hashes, str
     tried->ids[tried->count++] = replica->standing.id;
     fleet->block_count += hash_count;
     fleet->known_block_count += pick.prefix_count;
+    if (known_count) {
+        *known_count = pick.prefix_count;
+    }
     LOG_DEBUG("a request goes to %s, which has seen %zu of its %zu blocks", replica->address.text,
               pick.prefix_count, hash_count);
     return replica;
@@ -240,7 +244,22 @@ static void write_total(struct buffer *out, const char *name, const char *help, 
     metrics_sample(out, name, NULL, NULL, value);
 }
 
-void fleet_write_metrics(const struct fleet *fleet, struct buffer *out)
+static void write_replicas(const struct fleet *fleet, const char *role, const char *name,
+                           size_t metric, struct buffer *out)
+{
+    const struct replica *replica = NULL;
+    TAILQ_FOREACH(replica, &fleet->replicas, link) {
+        uint64_t values[] = {replica->is_healthy && !replica->is_retired,
+                             replica->standing.open_count, replica->request_count,
+                             replica->failure_count};
+        char labels[sizeof replica->address + 64]; // an address needs no escaping
+        snprintf(labels, sizeof labels, "%sreplica=\"%s\",host", role, replica->address.text);
+        metrics_sample(out, name, labels, replica->origin->host, values[metric]);
+    }
+}
+
+void fleet_write_metrics(const struct fleet *fleet, const struct fleet *prefillers,
+                         struct buffer *out)
 {
     static const char *const metrics[][3] = {
         {"route_replica_healthy", "gauge", "Whether the replica is given requests."},
@@ -250,14 +269,9 @@ void fleet_write_metrics(const struct fleet *fleet, struct buffer *out)
     };
     for (size_t i = 0; i < COUNT_OF(metrics); i++) {
         metrics_declare(out, metrics[i][0], metrics[i][1], metrics[i][2]);
-        const struct replica *replica = NULL;
-        TAILQ_FOREACH(replica, &fleet->replicas, link) {
-            uint64_t values[] = {replica->is_healthy && !replica->is_retired,
-                                 replica->standing.open_count, replica->request_count,
-                                 replica->failure_count};
-            char labels[sizeof replica->address + 32]; // an address needs no escaping
-            snprintf(labels, sizeof labels, "replica=\"%s\",host", replica->address.text);
-            metrics_sample(out, metrics[i][0], labels, replica->origin->host, values[i]);
+        write_replicas(fleet, prefillers ? "role=\"decode\"," : "", metrics[i][0], i, out);
+        if (prefillers) {
+            write_replicas(prefillers, "role=\"prefill\",", metrics[i][0], i, out);
         }
     }
     write_total(out, "route_prefix_blocks_total", "Blocks of the prompts sent to replicas.",
@@ -266,5 +280,5 @@ void fleet_write_metrics(const struct fleet *fleet, struct buffer *out)
                 "Those that went to a replica which had been sent them before.",
                 fleet->known_block_count);
     write_total(out, "route_dns_failures_total", "Lookups of a replica's name that failed.",
-                fleet->lookup_failure_count);
+                fleet->lookup_failure_count + (prefillers ? prefillers->lookup_failure_count : 0));
 }

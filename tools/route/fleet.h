@@ -33,10 +33,14 @@ void fleet_close(struct fleet *fleet);
 bool fleet_has_untried(const struct fleet *fleet, const struct tried *tried);
 
 // Picks one of them for the prefixes in `hashes` and adds it to `tried`, or returns NULL. It counts
-// as load, and stays valid, until it is given back.
-struct replica *fleet_take(struct fleet *fleet, const struct buffer *hashes, struct tried *tried);
+// as load, and stays valid, until it is given back. `known_count`, if not NULL, gets how many of
+// the hashes it had been sent before.
+struct replica *fleet_take(struct fleet *fleet, const struct buffer *hashes, struct tried *tried,
+                           size_t *known_count);
 void fleet_give_back(struct fleet *fleet, struct replica *replica);
 
-void fleet_write_metrics(const struct fleet *fleet, struct buffer *out);
+// `prefillers` may be NULL.
+void fleet_write_metrics(const struct fleet *fleet, const struct fleet *prefillers,
+                         struct buffer *out);
 
 #endif

@@ -4,8 +4,8 @@
 
 #include <event2/buffer.h>
 
-#include "base/log.h"
 #include "tools/route/headers.h"
+#include "tools/route/prefill.h"
 #include "tools/route/prefixes.h"
 
 enum {
@@ -26,9 +26,15 @@ struct forward {
     struct task reading;
     bool is_with_worker;
 
+    bool may_split; // between a prefill and a decode, and then it has `bodies`
+    struct bodies bodies;
+    struct prefill *prefill;
+    struct buffer decode_body;
+
     struct tried tried;
     struct replica *replica; // with `upstream`, the present attempt
     struct upstream *upstream;
+    const struct upstream_head *head; // the upstream's, while it is kept from the client
     bool has_begun;
     bool found_full; // some replica answered 429
 };
@@ -48,10 +54,16 @@ void forward_refuse(struct router *router, struct exchange *exchange, const stru
     buffer_free(&json);
 }
 
-static void end_attempt(struct forward *forward)
+static void hang_up(struct forward *forward)
 {
     upstream_close(forward->upstream);
     forward->upstream = NULL;
+    forward->head = NULL;
+}
+
+static void end_attempt(struct forward *forward)
+{
+    hang_up(forward);
     if (forward->replica) {
         fleet_give_back(forward->router->fleet, forward->replica);
         forward->replica = NULL;
@@ -66,7 +78,12 @@ static void release(struct forward *forward)
         return;
     }
     end_attempt(forward);
+    forward->router->prefill_counts[PREFILL_SKIPPED] +=
+        !forward->prefill && forward->hashes.size > 0;
+    prefill_close(forward->prefill);
     LIST_REMOVE(forward, link);
+    bodies_free(&forward->bodies);
+    buffer_free(&forward->decode_body);
     evbuffer_free(forward->body);
     buffer_free(&forward->hashes);
     free(forward);
@@ -98,10 +115,27 @@ static bool add_header(void *exchange, const char *name, const char *value)
     return true;
 }
 
+static void pass_head_on(struct forward *forward)
+{
+    const struct upstream_head *head = forward->head;
+    if (!head) {
+        return;
+    }
+    headers_pass_answer(&head->headers, add_header, forward->exchange);
+    if (forward->router->is_draining) {
+        exchange_add_header(forward->exchange, "Connection", "close");
+    }
+    exchange_begin_as(forward->exchange, head->status, head->reason);
+    forward->router->status_counts[head->status]++;
+    forward->head = NULL;
+    forward->has_begun = true;
+}
+
+// A decode that was told early is asked anew if its prefill fails, so until its first token the
+// client gets nothing of it.
 static bool on_head(void *argument, const struct upstream_head *head)
 {
     struct forward *forward = argument;
-    struct router *router = forward->router;
     if (head->status == STATUS_TOO_MANY || head->status == STATUS_BAD_GATEWAY ||
         head->status == HTTP_SERVUNAVAIL) {
         forward->replica->failure_count++;
@@ -110,19 +144,17 @@ static bool on_head(void *argument, const struct upstream_head *head)
             return false;
         }
     }
-    headers_pass_answer(&head->headers, add_header, forward->exchange);
-    if (router->is_draining) {
-        exchange_add_header(forward->exchange, "Connection", "close");
+    forward->head = head;
+    if (!forward->prefill) {
+        pass_head_on(forward);
     }
-    exchange_begin_as(forward->exchange, head->status, head->reason);
-    router->status_counts[head->status]++;
-    forward->has_begun = true;
     return true;
 }
 
 static enum upstream_flow on_body(void *argument, const char *bytes, size_t size_bytes)
 {
     struct forward *forward = argument;
+    pass_head_on(forward);
     if (exchange_unsent_bytes(forward->exchange) >= MAX_UNSENT_BYTES) {
         return UPSTREAM_LATER;
     }
@@ -135,19 +167,14 @@ static void attempt(struct forward *forward);
 static void on_end(void *argument, enum upstream_end end, const char *why)
 {
     struct forward *forward = argument;
-    struct replica *replica = forward->replica;
     if (end == UPSTREAM_COMPLETE) {
+        pass_head_on(forward);
         exchange_end(forward->exchange);
         release(forward);
         return;
     }
-    replica->failure_count += end != UPSTREAM_STOPPED;
-    if (end == UPSTREAM_UNREACHABLE) {
-        replica_mark_down(replica, why);
-    } else if (end != UPSTREAM_STOPPED) {
-        LOG_WARNING("replica %s failed %s an answer: %s", replica->address.text,
-                    forward->has_begun ? "during" : "before", why);
-    }
+    replica_note_end(forward->replica, end,
+                     forward->has_begun ? "during an answer" : "before an answer", why);
     struct problem problem = {0};
     if (end == UPSTREAM_SILENT) { // the work may just be long, and would be as long elsewhere
         problem_set(&problem, PROBLEM_REPLICA_TIMEOUT, NULL,
@@ -167,24 +194,59 @@ static void on_end(void *argument, enum upstream_end end, const char *why)
     fail(forward, &problem);
 }
 
+// Sends the request to its replica, once a prefill has something to tell it.
+static void send_request(void *argument)
+{
+    struct forward *forward = argument;
+    if (forward->has_begun) {
+        return;
+    }
+    hang_up(forward);
+    struct upstream_request request = forward->request;
+    if (forward->prefill) {
+        json_t *handoff = prefill_handoff(forward->prefill);
+        if (!handoff && prefill_is_going(forward->prefill)) {
+            return;
+        }
+        bodies_write_decode(&forward->bodies, json_incref(handoff), &forward->decode_body);
+        request.body = forward->decode_body.data;
+        request.body_bytes = forward->decode_body.size;
+    }
+    const struct replica *replica = forward->replica;
+    struct upstream_watcher watcher = {on_head, on_body, on_end, forward};
+    if (forward->decode_body.failed ||
+        upstream_open(forward->router->transfers, replica->address.text, replica->origin->authority,
+                      &request, watcher, &forward->upstream) != KVF_OK) {
+        struct problem problem = {0};
+        problem_set_no_memory(&problem);
+        fail(forward, &problem);
+    }
+}
+
+static bool is_worth_a_prefill(const struct forward *forward, size_t known_count)
+{
+    size_t new_count = BUFFER_COUNT(forward->hashes, uint64_t) - known_count;
+    return new_count * PREFIX_BLOCK_TOKENS >= forward->router->params->min_prefill_tokens;
+}
+
 static void attempt(struct forward *forward)
 {
     struct router *router = forward->router;
     end_attempt(forward);
     router->retry_count += forward->tried.count > 0;
-    struct replica *replica = fleet_take(router->fleet, &forward->hashes, &forward->tried);
-    forward->replica = replica;
-    struct upstream_watcher watcher = {on_head, on_body, on_end, forward};
-    struct problem problem = {0};
-    if (!replica) {
+    size_t known_count = 0;
+    forward->replica = fleet_take(router->fleet, &forward->hashes, &forward->tried, &known_count);
+    if (!forward->replica) {
+        struct problem problem = {0};
         problem_set(&problem, PROBLEM_NO_REPLICA, NULL, "no replica is healthy");
-    } else if (upstream_open(router->transfers, replica->address.text, replica->origin->authority,
-                             &forward->request, watcher, &forward->upstream) != KVF_OK) {
-        problem_set_no_memory(&problem);
-    }
-    if (problem.kind != PROBLEM_NONE) {
         fail(forward, &problem);
+        return;
     }
+    if (!forward->prefill && forward->may_split && is_worth_a_prefill(forward, known_count)) {
+        forward->prefill = prefill_start(&(struct prefill_params){
+            router, &forward->request, &forward->hashes, &forward->bodies, send_request, forward});
+    }
+    send_request(forward);
 }
 
 static void on_client_gone(void *argument)
@@ -197,13 +259,21 @@ static void on_client_gone(void *argument)
 static void on_client_ready(void *argument)
 {
     struct forward *forward = argument;
-    upstream_resume(forward->upstream);
+    if (forward->upstream) {
+        upstream_resume(forward->upstream);
+    }
 }
 
 static void read_body(void *argument)
 {
     struct forward *forward = argument;
-    prefixes_read(forward->request.body, forward->request.body_bytes, &forward->hashes);
+    json_t *request = NULL;
+    if (read_json_object(forward->request.body, forward->request.body_bytes, &request) == KVF_OK) {
+        prefixes_read(request, &forward->hashes);
+        forward->may_split = forward->router->prefillers && is_worth_a_prefill(forward, 0) &&
+                             bodies_prepare(&forward->bodies, request);
+        json_decref(request);
+    }
 }
 
 static void on_body_read(void *argument)
@@ -280,6 +350,8 @@ void forwards_leave(struct router *router, const struct replica *replica)
         if (each->replica && each->replica->standing.id == id && can_retry(each)) {
             each->replica->failure_count++;
             attempt(each);
+        } else if (each->prefill) {
+            prefill_leave(each->prefill, id);
         }
     }
 }

@@ -24,6 +24,17 @@ static void get_health(struct router *router, struct exchange *exchange, struct 
     }
 }
 
+static void write_prefills(const struct router *router, struct buffer *out)
+{
+    static const char *const results[PREFILL_RESULTS] = {"skipped", "overlapped", "in_turn",
+                                                         "failed", "dropped"};
+    metrics_declare(out, "route_prefills_total", "counter", "Prompts, by how they were prefilled.");
+    for (size_t i = 0; i < PREFILL_RESULTS; i++) {
+        metrics_sample(out, "route_prefills_total", "result", results[i],
+                       router->prefill_counts[i]);
+    }
+}
+
 static void get_metrics(struct router *router, struct exchange *exchange, struct problem *problem)
 {
     struct buffer out = {0};
@@ -45,7 +56,10 @@ static void get_metrics(struct router *router, struct exchange *exchange, struct
     metrics_declare(&out, "route_broken_answers_total", "counter",
                     "Answers that had begun and were broken off.");
     metrics_sample(&out, "route_broken_answers_total", NULL, NULL, router->broken_count);
-    fleet_write_metrics(router->fleet, &out);
+    fleet_write_metrics(router->fleet, router->prefillers, &out);
+    if (router->prefillers) {
+        write_prefills(router, &out);
+    }
     if (out.failed) {
         problem_set_no_memory(problem);
     } else {

@@ -4,8 +4,6 @@
 
 #include <xxhash.h>
 
-#include "engine/api/json.h"
-
 struct chain {
     uint64_t hash;
     struct buffer *hashes;
@@ -48,7 +46,7 @@ static void add_text(struct chain *chain, const json_t *string)
 
 static void add_ids(struct chain *chain, const json_t *ids)
 {
-    uint32_t block[PREFIX_BLOCK_BYTES / sizeof(uint32_t)];
+    uint32_t block[PREFIX_BLOCK_TOKENS];
     size_t id_count = json_array_size(ids);
     for (size_t at = 0; at < id_count; at += COUNT_OF(block)) {
         size_t count = MIN(COUNT_OF(block), id_count - at);
@@ -96,12 +94,8 @@ static void add_message(struct chain *chain, const json_t *message)
     }
 }
 
-void prefixes_read(const char *body, size_t body_bytes, struct buffer *hashes)
+void prefixes_read(const json_t *request, struct buffer *hashes)
 {
-    json_t *request = NULL;
-    if (read_json_object(body, body_bytes, &request) != KVF_OK) {
-        return;
-    }
     struct chain chain = {.hashes = hashes};
     add_value(&chain, json_object_get(request, "model"));
     add_value(&chain, json_object_get(request, "cache_salt"));
@@ -115,5 +109,4 @@ void prefixes_read(const char *body, size_t body_bytes, struct buffer *hashes)
         add_message(&chain, json_array_get(messages, i));
     }
     add_prompt(&chain, json_object_get(request, "prompt"));
-    json_decref(request);
 }

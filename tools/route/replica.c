@@ -19,7 +19,19 @@ void replica_mark_down(struct replica *replica, const char *why)
         LOG_WARNING("replica %s is down: %s", replica->address.text, why);
     }
     replica->is_healthy = false;
+    *replica->node = '\0'; // it may come back with another store
     replica->was_judged = true;
+}
+
+void replica_note_end(struct replica *replica, enum upstream_end end, const char *what,
+                      const char *why)
+{
+    replica->failure_count += end != UPSTREAM_STOPPED;
+    if (end == UPSTREAM_UNREACHABLE) {
+        replica_mark_down(replica, why);
+    } else if (end != UPSTREAM_STOPPED) {
+        LOG_WARNING("replica %s failed %s: %s", replica->address.text, what, why);
+    }
 }
 
 static void mark_up(struct replica *replica)

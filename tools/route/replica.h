@@ -30,6 +30,7 @@ struct replica {
     bool is_retired; // its name no longer has this address
     uint64_t request_count;
     uint64_t failure_count;
+    char node[KVF_NODE_BYTES]; // of its store, as its last prefill named it; or ""
 
     const struct health_params *health;
     struct event *check_due;
@@ -46,5 +47,9 @@ void replica_close(struct replica *replica);
 
 // Until a check succeeds.
 void replica_mark_down(struct replica *replica, const char *why);
+
+// Counts and logs a request that did not complete. `what` is such as "a prefill".
+void replica_note_end(struct replica *replica, enum upstream_end end, const char *what,
+                      const char *why);
 
 #endif

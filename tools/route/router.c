@@ -122,6 +122,8 @@ static kvf_status open_parts(struct loop *loop)
                    on_silent_replica, router},
     };
     TRY(fleet_open(&fleet, &router->fleet));
+    fleet.origins = &params->prefillers;
+    TRY(params->prefillers.size > 0 ? fleet_open(&fleet, &router->prefillers) : KVF_OK);
     return watch_signals(loop);
 }
 
@@ -130,6 +132,7 @@ static void close_parts(struct loop *loop)
     http_service_close(loop->router.service);
     workers_close(loop->router.workers);
     fleet_close(loop->router.fleet);
+    fleet_close(loop->router.prefillers);
     transfers_close(loop->router.transfers);
     struct event *events[] = {loop->signals[0], loop->signals[1], loop->timer};
     for (size_t i = 0; i < COUNT_OF(events); i++) {

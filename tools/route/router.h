@@ -6,8 +6,10 @@
 #include "kvferry.h"
 
 struct router_params {
-    const char *address;    // as http_open takes it
-    struct buffer replicas; // of struct origin
+    const char *address;      // as http_open takes it
+    struct buffer replicas;   // of struct origin
+    struct buffer prefillers; // likewise; with any, the replicas are for decoding
+    uint32_t min_prefill_tokens;
     uint64_t max_body_bytes;
     uint64_t prefix_memory_bytes;
     uint32_t retry_count; // at most MAX_RETRIES

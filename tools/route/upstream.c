@@ -26,6 +26,7 @@ struct upstream {
     struct timeval silence_timeout;
     struct upstream_head head;
     size_t head_bytes;
+    bool wants_plain_answer;
     bool has_head;
     bool is_paused;
     bool is_stopped;
@@ -137,6 +138,9 @@ static void on_silence(evutil_socket_t fd, short what, void *argument)
 static bool add_line(void *argument, const char *name, const char *value)
 {
     struct upstream *upstream = argument;
+    if (upstream->wants_plain_answer && strcasecmp(name, "Accept-Encoding") == 0) {
+        return true;
+    }
     struct buffer line = {0};
     if (value && *value) {
         buffer_printf(&line, "%s: %s", name, value);
@@ -208,6 +212,7 @@ kvf_status upstream_open(struct transfers *transfers, const char *address, const
         .transfers = transfers,
         .transfer = {curl_easy_init(), on_done, upstream},
         .watcher = watcher,
+        .wants_plain_answer = request->wants_plain_answer,
         .silence = evtimer_new(transfers_events(transfers), on_silence, upstream),
         .silence_timeout = {timeout_ms / 1000, timeout_ms % 1000 * 1000L},
         .head.headers = TAILQ_HEAD_INITIALIZER(upstream->head.headers),

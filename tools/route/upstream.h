@@ -16,6 +16,7 @@ struct upstream_request {
     size_t body_bytes;
     uint32_t silence_timeout_ms;
     bool needs_new_connection;
+    bool wants_plain_answer; // whatever encodings the headers accept
 };
 
 struct upstream_head {
