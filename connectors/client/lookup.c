@@ -135,7 +135,10 @@ static kvf_status run_lookup(struct lookup *lookup)
     TRY(match_full_chunks(lookup));
     TRY(match_tails(lookup));
     kvf_match *best = &lookup->matcher.best;
-    best->peers_unasked = lookup->chain.counts.peers_unasked || lookup->tails.counts.peers_unasked;
+    bool could_be_longer =
+        lookup->matcher.most_tokens - best->tokens >= lookup->matcher.token_multiple;
+    best->peers_unasked = could_be_longer && (lookup->chain.counts.peers_unasked ||
+                                              lookup->tails.counts.peers_unasked);
     struct lookup_outcome outcome = {lookup->matcher.most_tokens, best->tokens, lookup->saw_shards};
     if (!best->peers_unasked) { // or the lookup that follows is the one to count
         client_tell(lookup->client, MESSAGE_OUTCOME, &outcome, sizeof outcome);

@@ -18,6 +18,7 @@ _STORE_FLAGS = (
     "ram",
     "disk",
     "disk_size",
+    "handoff_ram",
     "metrics",
     "socket_group",
     "flush_timeout_ms",
@@ -56,6 +57,8 @@ class Options:
     fingerprint: str | None = _option(str)
     tenant: str | None = _option(str)
     timeout_ms: int = _option(int, 10_000)
+    handoff_timeout_ms: int = _option(int, 30_000)
+    max_recomputes: int = _option(int, 2)
     chunk_tokens: int | None = _option(int)
     host_threads: int | None = _option(int)
     staging_bytes: int | None = _option(int)

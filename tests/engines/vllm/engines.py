@@ -74,6 +74,7 @@ class Engine:
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.results = {}
+        self.handoffs = {}  # the kv_transfer_params of those results
         self.transfers = []  # direction, result and tokens, from the connector's own statistics
         self._names = {}
         take_stats = self.scheduler.connector.get_kv_connector_stats
@@ -114,6 +115,7 @@ class Engine:
             assert result.outputs[0].finish_reason in ("length", "stop")
             tokens = list(result.outputs[0].token_ids)
             self.results[result.request_id] = Answer(tokens, result.num_cached_tokens)
+            self.handoffs[result.request_id] = result.kv_transfer_params
 
     def step_until(self, condition):
         deadline = time.monotonic() + DEADLINE_S

@@ -201,6 +201,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.reset_prefix_cache, manager.reset_prefix_cache
         )
 
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.meet(request)
+
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler.may_load(request)
 
@@ -232,11 +235,10 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.take_output(connector_output.kv_connector_worker_meta)
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.finish(request)
-        return False, None
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        return False, self._scheduler.finish(request)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
         return self.request_finished(request, block_ids)
 
     def has_pending_push_work(self) -> bool:

@@ -30,6 +30,7 @@ class Run:
     first_step: int
     given_tokens: int  # by vLLM's prefix cache or a load
     most_tokens: int  # to store
+    prompt_end: int  # where the store of its prompt's tail ends
     stored_tokens: int = 0  # as far as we know; a failure takes it back
     planned_tokens: int = 0
     due_tokens: int = _NEVER  # look again when this many are processed
@@ -56,9 +57,13 @@ class Planner:
         self._last_seen_blocks: dict[str, GroupBlocks] = {}
         self.runs: dict[str, Run] = {}
 
-    def begin(self, sequence: Sequence, step: int, given_tokens: int, limit: int | None) -> None:
+    def begin(
+        self, sequence: Sequence, step: int, given_tokens: int, limit: int | None, multiple: int
+    ) -> None:
         request = sequence.request
-        run = Run(sequence, request, step, given_tokens, _NEVER if limit is None else limit)
+        most_tokens = _NEVER if limit is None else limit
+        prompt_end = min(request.num_prompt_tokens, most_tokens) // multiple * multiple
+        run = Run(sequence, request, step, given_tokens, most_tokens, prompt_end)
         self.runs[request.request_id] = run
         self.take_as_stored(run, sequence.match.stored_tokens)
 
@@ -137,7 +142,7 @@ class Planner:
             if is_last:
                 end = max(end, processed - processed % self._block_tokens)
             # The prompt's own tail comes first, since that is what a repeat of it can match.
-            for end_token in self._prompt_end(run), end:
+            for end_token in run.prompt_end, end:
                 if run.planned_tokens < end_token <= processed:
                     self._store(run, end_token, {}, [])
         self._set_due(run)
@@ -155,15 +160,11 @@ class Planner:
             run.sequence, first_token, end_token, tables, [*pins, self._pins.hold(used)]
         )
 
-    def _prompt_end(self, run: Run) -> int:
-        tokens: int = min(run.request.num_prompt_tokens, run.most_tokens)
-        return tokens - tokens % self._block_tokens
-
     def _set_due(self, run: Run) -> None:
         if self._groups.state_groups:
             due = min(run.states, default=_NEVER)
         else:
             due = (run.planned_tokens // self._chunk_tokens + 1) * self._chunk_tokens
-            if run.planned_tokens < self._prompt_end(run) < due:
-                due = self._prompt_end(run)
+            if run.planned_tokens < run.prompt_end < due:
+                due = run.prompt_end
         run.due_tokens = max(due, run.given_tokens + 1) if due <= run.most_tokens else _NEVER

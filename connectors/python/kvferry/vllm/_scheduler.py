@@ -18,6 +18,7 @@ from kvferry._errors import Error, Status
 from kvferry._log import logger
 from kvferry.vllm._blocks import GroupBlocks, Groups, Pins
 from kvferry.vllm._events import Advertiser
+from kvferry.vllm._handoffs import Handoffs
 from kvferry.vllm._identity import find_checkpoint
 from kvferry.vllm._messages import Identity, Job, Outcome, Report, Step, Table, WeightChange
 from kvferry.vllm._planner import Planner
@@ -61,7 +62,14 @@ class Scheduler:
         self._loads = bool(config.kv_transfer_config.is_kv_consumer)
         self._stores = bool(config.kv_transfer_config.is_kv_producer)
         self._client = options.connect(lookup_only=True, watch=manager.enable_kv_cache_events)
-        self._searches = Searches(self._client, options.tenant, block_tokens)
+        self._searches = Searches(self._client, options.tenant)
+        self._handoffs = Handoffs(
+            self._client,
+            options,
+            block_tokens,
+            is_opaque=identity.arguments["opaque_layout"] is not None,
+            has_state=bool(groups.state_groups),
+        )
         self._advertiser = None
         if manager.enable_kv_cache_events:
             self._advertiser = Advertiser(self._client, manager, self._namespace, self._held)
@@ -90,25 +98,54 @@ class Scheduler:
 
     # ---- Lookups and loads ----
 
+    def meet(self, request: Any) -> None:
+        if request.kv_transfer_params:
+            sequence = self._sequence_of(request)
+            self._handoffs.begin(request, sequence, stores=self._stores, loads=self._loads)
+
     def lookup(self, request: Any, local_tokens: int) -> int | None:
-        """How many tokens beyond vLLM's own can be loaded; None while peers are being asked."""
+        """How many tokens beyond vLLM's own can be loaded; None if the request must wait."""
+        if self._handoffs.must_wait(request, local_tokens):
+            return None
+        matched_tokens = self._match(request)
+        if matched_tokens is None:
+            return None
+        held_tokens = max(matched_tokens, local_tokens)
+        if self._handoffs.taken(request) and not self._handoffs.may_compute(
+            request, request.num_tokens - held_tokens
+        ):
+            return None
+        return held_tokens - local_tokens
+
+    def _match(self, request: Any) -> int | None:
+        """None while peers are being asked."""
         sequence = self._sequence_of(request)
         if sequence is None:
             return 0
+        taken = self._handoffs.taken(request)
+        multiple = self._handoffs.token_multiple if taken else self._block_tokens
         # To be asked again before it has run means that its load failed.
-        sequence.match = NO_MATCH if sequence.has_loaded else self._find(sequence, spare_tokens=1)
+        match = NO_MATCH if sequence.has_loaded else self._find(sequence, 1, multiple)
+        sequence.match = match
         if not self._loads or request.skip_reading_external_kv:
             return 0
-        if sequence.match.peers_unasked:
-            match = self._searches.find(sequence, self._namespace)
-            if match is None:
+        if match.peers_unasked:
+            found = self._searches.find(sequence, self._namespace, multiple)
+            if found is None:
                 return None
-            if match.tokens > sequence.match.tokens:
-                sequence.match = match
-        return max(sequence.match.tokens - local_tokens, 0)
+            match = found if found.tokens > match.tokens else match
+        if taken:
+            fetched = min(taken.peer_tokens, match.ram_tokens)
+            match = dataclasses.replace(
+                match,
+                ram_tokens=match.ram_tokens - fetched,
+                peer_tokens=match.peer_tokens + fetched,
+            )
+        sequence.match = match
+        return match.tokens
 
     def may_load(self, request: Any) -> bool:
-        return self._loads and self.lookup(request, 0) != 0
+        return self._loads and bool(self._handoffs.taken(request) or self._match(request) != 0)
 
     def match_of(self, request: Any) -> Match:
         sequence = self._sequences.get(request.request_id)
@@ -117,6 +154,7 @@ class Scheduler:
     def admit(self, request: Any, blocks: GroupBlocks, token_count: int) -> None:
         if self._first_step_since_reset is None:
             self._first_step_since_reset = self._next.number
+        self._handoffs.note_admission(request)
         sequence = self._sequences.get(request.request_id)
         if sequence is None or token_count == 0:
             return
@@ -141,18 +179,15 @@ class Scheduler:
             self._sequences[request.request_id] = sequence
         return self._sequences[request.request_id]
 
-    def _find(self, sequence: Sequence, spare_tokens: int) -> Match:
+    def _find(self, sequence: Sequence, spare_tokens: int, multiple: int) -> Match:
         match = self._client.lookup(
-            sequence.full_prompt(),
-            spare_tokens=spare_tokens,
-            token_multiple=self._block_tokens,
-            local=True,
+            sequence.full_prompt(), spare_tokens=spare_tokens, token_multiple=multiple, local=True
         )
         self._store_is_silent = match.status is Status.TIMEOUT
         return match
 
     def _held(self, sequence: Sequence) -> Match:
-        return self._find(sequence, spare_tokens=0)
+        return self._find(sequence, 0, self._block_tokens)
 
     # ---- Steps ----
 
@@ -169,6 +204,7 @@ class Scheduler:
         return step
 
     def _begin_run(self, request_id: str, given_tokens: int) -> None:
+        self._handoffs.note_run(request_id)
         sequence = self._sequences.get(request_id)
         if sequence is None:
             return
@@ -178,7 +214,9 @@ class Scheduler:
             self._advertiser.note(sequence)
         if self._stores and not (given_tokens and self._prefix_cache_is_stale):
             limit = get_max_offload_tokens(sequence.request.kv_transfer_params)
-            self._planner.begin(sequence, self._next.number, given_tokens, limit)
+            gives = self._handoffs.gives(sequence.request)
+            multiple = self._handoffs.token_multiple if gives else self._block_tokens
+            self._planner.begin(sequence, self._next.number, given_tokens, limit, multiple)
 
     def take_output(self, report: Report | None) -> None:
         if report is not None:
@@ -189,7 +227,8 @@ class Scheduler:
                     self._change_weights(change)
         self._planner.note_output()
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns the request's kv_transfer_params."""
         self._planner.finish(request.request_id)
         sequence = self._sequences.pop(request.request_id, None)
         if sequence is not None:
@@ -197,6 +236,7 @@ class Scheduler:
             self._next.ended_sequences.append(sequence.id)
             if not self._advertiser:  # which looks it up again when its last store has ended
                 sequence.prompt.close()
+        return self._handoffs.finish(request, sequence)
 
     def _start_store(
         self,
@@ -238,6 +278,7 @@ class Scheduler:
             earlier_tokens=earlier_tokens,
         )
         self._pending[job.id] = _Pending(job, sequence, pins, self._rank_count)
+        sequence.job_count += 1
         return job
 
     def _take_outcome(self, outcome: Outcome) -> None:
@@ -262,8 +303,13 @@ class Scheduler:
             self._planner.note_failure(sequence.request.request_id, job.first_token)
 
     def _retire(self, job: Job) -> None:
-        for pin in self._pending.pop(job.id).pins:
+        pending = self._pending.pop(job.id)
+        for pin in pending.pins:
             self._pins.release(pin)
+        pending.sequence.job_count -= 1
+        self._handoffs.note_job(pending.sequence)
+        if job.is_load:
+            self._handoffs.note_load(job.request_id)
 
     @property
     def has_work(self) -> bool:

@@ -23,15 +23,14 @@ class _Search:
 
 
 class Searches:
-    def __init__(self, client: Client, tenant: str | None, block_tokens: int) -> None:
+    def __init__(self, client: Client, tenant: str | None) -> None:
         self._client = client
         self._tenant = tenant
-        self._block_tokens = block_tokens
         self._threads = ThreadPoolExecutor(_THREADS, "kvferry-search")
         self._searches: dict[int, _Search] = {}
         self._grace_seconds = _GRACE_SECONDS
 
-    def find(self, sequence: Sequence, namespace: Namespace) -> Match | None:
+    def find(self, sequence: Sequence, namespace: Namespace, multiple: int) -> Match | None:
         """What the whole cluster has, or None until that is known."""
         now = time.monotonic()
         search = self._searches.get(sequence.id)
@@ -39,7 +38,7 @@ class Searches:
             # A prompt belongs to one thread at a time.
             prompt = sequence.traits.prompt(namespace, self._tenant)
             tokens = sequence.tokens(0, sequence.request.num_tokens)
-            search = _Search(self._threads.submit(self._look_up, prompt, tokens))
+            search = _Search(self._threads.submit(self._look_up, prompt, tokens, multiple))
             self._searches[sequence.id] = search
             wait([search.answer], max(self._grace_seconds, 0))
             self._grace_seconds -= time.monotonic() - now
@@ -58,7 +57,7 @@ class Searches:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _look_up(self, prompt: Prompt, tokens: array[int]) -> Match:
+    def _look_up(self, prompt: Prompt, tokens: array[int], multiple: int) -> Match:
         with prompt:
             prompt.append(tokens)
-            return self._client.lookup(prompt, spare_tokens=1, token_multiple=self._block_tokens)
+            return self._client.lookup(prompt, spare_tokens=1, token_multiple=multiple)

@@ -27,6 +27,7 @@ class Sequence:
     has_loaded: bool = False  # and has not run since
     hashed_tokens: int = 0  # in `prompt`
     sent_tokens: int = 0  # in the workers' prompts
+    job_count: int = 0  # that have not ended
 
     def full_prompt(self) -> Prompt:
         end = self.request.num_tokens
