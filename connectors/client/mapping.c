@@ -65,6 +65,11 @@ static void *run_pinner(void *argument)
             has_complained = true;
         }
         pthread_mutex_lock(&client->lock);
+        if (cuda && !has_complained && next_slab(mapping) < 0) {
+            pthread_mutex_unlock(&client->lock);
+            LOG_INFO("the RAM tier is pinned, so transfers now run at full speed");
+            pthread_mutex_lock(&client->lock);
+        }
     }
     pthread_mutex_unlock(&client->lock);
     return NULL;

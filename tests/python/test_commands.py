@@ -326,7 +326,7 @@ def test_doctor_tries_the_store_and_the_disk(store, folder):
     assert "absent.sock" in fault["finding"]
 
 
-@pytest.mark.parametrize("suite", ["lookup", "host", "disk", "index"])
+@pytest.mark.parametrize("suite", ["lookup", "host", "disk", "index", "layouts"])
 def test_bench_gives_well_formed_figures_and_leaves_nothing_behind(folder, suite):
     flags = ["--size", "64MiB", "--runs", "1", "--chunks", "1000", "--json", "--dir", folder]
     report = json.loads(run("bench", suite, *flags).stdout)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -46,19 +47,29 @@ def test_the_benchmark_restores_the_whole_prompt(monkeypatch, capfd):
     assert (result["bit_identical"], result["restored_tokens"]) == (True, 299)
 
 
-def test_the_demo_answers_from_disk(smollm2):
+def run_demo(name):
     settings = {"KVFERRY_COMMAND": str(kvferry.command_path()), "KVFERRY_DEMO_DAYS": "8"}
     done = subprocess.run(
-        [Path(__file__).parents[2] / "tools/demo.sh"],
+        [Path(__file__).parents[2] / f"tools/demo/{name}.sh"],
         env=os.environ | settings,
         capture_output=True,
         text=True,
         timeout=5 * DEADLINE_S,
     )
     assert done.returncode == 0, done.stderr
-    answers = [line for line in done.stdout.splitlines() if line.startswith("  answer")]
-    assert len(answers) == 2
-    assert all("Marmalade" in answer for answer in answers)
+    return done.stdout
+
+
+def test_the_demo_answers_from_disk(smollm2):
+    assert len(re.findall(r"answer .*Marmalade", run_demo("disk"))) == 2
+
+
+def test_the_cluster_demo_hands_over_only_the_new_documents(smollm2):
+    output = run_demo("cluster")
+    counts = re.findall(r"from the other node +(\d+) of (\d+)", output)
+    assert [int(moved) > 256 for moved, _ in counts] == [True, False, False, True]
+    assert int(counts[0][0]) == int(counts[0][1]) - 1
+    assert len(re.findall(r"answer .*Marmalade", output)) >= 2
 
 
 def test_the_serving_benchmark_hits_only_where_there_is_a_store(monkeypatch, capfd):
@@ -70,3 +81,4 @@ def test_the_serving_benchmark_hits_only_where_there_is_a_store(monkeypatch, cap
     later = result["multi_turn"]["later_turns"]
     assert later["cached_share"] > 0.9 > later["cached_share_without"]
     assert result["no_reuse"]["cached_share"] == 0
+    assert result["handoff"]["peer_tokens"] == result["handoff"]["prompt_tokens"] - 1

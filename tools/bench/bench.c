@@ -43,10 +43,15 @@ static const struct suite {
     kvf_status (*run)(struct bench *bench);
     bool needs_gpu;
 } suites[] = {
-    {"gpu", bench_gpu, true},        {"gemm", bench_gemm, true},
-    {"host", bench_host, false},     {"disk", bench_disk, false},
-    {"lookup", bench_lookup, false}, {"index", bench_index, false},
-    {"peers", bench_peers, false},   {"transport", bench_transport, false},
+    {"gpu", bench_gpu, true},
+    {"gemm", bench_gemm, true},
+    {"layouts", bench_layouts, false},
+    {"host", bench_host, false},
+    {"disk", bench_disk, false},
+    {"lookup", bench_lookup, false},
+    {"index", bench_index, false},
+    {"peers", bench_peers, false},
+    {"transport", bench_transport, false},
 };
 
 void samples_add(struct samples *samples, double value)
@@ -216,8 +221,8 @@ const struct command bench_command = {
     "[SUITE...] [FLAGS]",
     "Measure this machine, each figure beside its baseline",
     flags,
-    "Suites, all by default: gpu, gemm (GEMMs beside transfers), host, disk, lookup, index,\n"
-    "peers, transport. Each starts what it measures. `index` needs about 12 GiB in --dir.\n"
+    "Suites, all by default: gpu, gemm (GEMMs beside transfers), layouts, host, disk, lookup,\n"
+    "index,peers, transport. Each starts what it measures. `index` needs about 12 GiB in --dir.\n"
     "To check a fabric, run `transport` with --listen on one machine and --peer on another.\n"
     "`kvferry bench serve --url URL` loads an OpenAI-compatible server, and has its own flags.\n",
     run_bench,

@@ -144,31 +144,47 @@ uint8_t *rig_page(const struct rig *rig, uint32_t layer, uint32_t part, int32_t 
            (uint64_t)block * rig->page_bytes;
 }
 
-static kvf_status register_pages(struct rig *rig)
+static kvf_status make_namespace(struct rig *rig)
 {
     const struct rig_setup *setup = &rig->setup;
     kvf_layer_spec specs[MAX_RIG_LAYERS];
-    kvf_layer_pages layers[MAX_RIG_LAYERS];
     for (uint32_t i = 0; i < setup->layer_count; i++) {
         specs[i] = KVF_INIT(kvf_layer_spec, .head_count = setup->model_heads,
                             .entry_bytes = PARTS * setup->row_bytes);
-        layers[i] = KVF_INIT(kvf_layer_pages, .layer = i, .head_count = setup->rank_heads,
-                             .block_count = 2 * rig->table_length, .block_tokens = RIG_BLOCK_TOKENS,
-                             .part_count = PARTS);
-        for (uint32_t part = 0; part < PARTS; part++) {
-            layers[i].parts[part] = (kvf_part){
-                rig_page(rig, i, part, 0),          rig->layer_bytes / PARTS, rig->page_bytes,
-                rig->page_bytes / RIG_BLOCK_TOKENS, setup->row_bytes,         setup->row_bytes};
-        }
     }
     kvf_namespace_params model = KVF_INIT(
         kvf_namespace_params, .name = "benchmark", .fingerprint = {{1}}, .dtype = "bfloat16",
         .layers = specs, .layer_count = setup->layer_count, .chunk_tokens = setup->chunk_tokens);
-    TRY(kvf_namespace_create(&model, &rig->space));
+    return kvf_namespace_create(&model, &rig->space);
+}
+
+kvf_status rig_register(const struct rig *rig, uint32_t first_head, uint32_t head_count,
+                        uint32_t block_tokens, kvf_pages **registered)
+{
+    const struct rig_setup *setup = &rig->setup;
+    uint64_t token_bytes = rig->page_bytes / RIG_BLOCK_TOKENS;
+    uint64_t skipped_bytes = (uint64_t)first_head * setup->row_bytes;
+    kvf_layer_pages layers[MAX_RIG_LAYERS];
+    for (uint32_t i = 0; i < setup->layer_count; i++) {
+        layers[i] = KVF_INIT(kvf_layer_pages, .layer = i, .first_head = first_head,
+                             .head_count = head_count, .block_tokens = block_tokens,
+                             .block_count = 2 * rig->table_length * RIG_BLOCK_TOKENS / block_tokens,
+                             .part_count = PARTS);
+        for (uint32_t part = 0; part < PARTS; part++) {
+            layers[i].parts[part] = (kvf_part){
+                .base = rig_page(rig, i, part, 0) + skipped_bytes,
+                .extent_bytes = rig->layer_bytes / PARTS - skipped_bytes,
+                .block_stride = block_tokens * token_bytes,
+                .token_stride = token_bytes,
+                .head_stride = setup->row_bytes,
+                .entry_bytes = setup->row_bytes,
+            };
+        }
+    }
     kvf_pages_params pages =
         KVF_INIT(kvf_pages_params, .layers = layers, .layer_count = setup->layer_count,
                  .memory = setup->on_gpu ? KVF_MEMORY_CUDA : KVF_MEMORY_HOST);
-    return kvf_pages_register(rig->client, rig->space, &pages, &rig->pages);
+    return kvf_pages_register(rig->client, rig->space, &pages, registered);
 }
 
 static kvf_status build(struct rig *rig)
@@ -180,7 +196,8 @@ static kvf_status build(struct rig *rig)
     TRY(kvf_client_open(&params, &rig->client));
     TRY(make_tables(rig));
     TRY(make_memory(rig));
-    TRY(register_pages(rig));
+    TRY(make_namespace(rig));
+    TRY(rig_register(rig, 0, rig->setup.rank_heads, RIG_BLOCK_TOKENS, &rig->pages));
     return kvf_client_wait_ready(rig->client, RIG_TIMEOUT_MS);
 }
 

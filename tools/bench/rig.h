@@ -56,6 +56,10 @@ kvf_status rig_run(struct bench *bench, struct rig_setup setup,
 kvf_status rig_start_store(struct rig *rig);
 kvf_status rig_stop_store(struct rig *rig);
 
+// Its memory again, as a rank with some of its heads has it. `block_tokens` divides the rig's.
+kvf_status rig_register(const struct rig *rig, uint32_t first_head, uint32_t head_count,
+                        uint32_t block_tokens, kvf_pages **pages);
+
 // Prompts of different numbers share no key.
 kvf_status rig_prompt(const struct rig *rig, uint64_t number, uint32_t token_count,
                       kvf_prompt **prompt);

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import http.client
 import json
 import random
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ import torch
 import transformers
 
 import kvferry
+from kvferry._servers import Server, running
 from kvferry._timing import FirstTokenTimer
 from kvferry.bench_transformers import SHAPES, build_model, medians_ms
 
@@ -27,27 +26,8 @@ BLOCK_TOKENS = 16
 CONVERSATIONS = 32
 TURNS = 5
 DECODE_STEPS = 64
-TIMEOUT_S = 600
 
 Figures = dict[str, Any]
-
-
-class Server:
-    def __init__(self, port: int) -> None:
-        self.port = port
-
-    def complete(self, prompt: list[int] | list[list[int]], max_tokens: int) -> tuple[float, Any]:
-        """The milliseconds that it took, and where the prompt's tokens came from."""
-        fields = {"model": "seeded", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        body = json.dumps(fields).encode()
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, TIMEOUT_S)) as connection:
-            start = time.perf_counter()
-            connection.request("POST", "/v1/completions", body)
-            reply = json.load(connection.getresponse())
-            elapsed_ms = (time.perf_counter() - start) * 1000
-        if "error" in reply:
-            raise OSError(reply["error"]["message"])
-        return elapsed_ms, reply["usage"]["prompt_tokens_details"]
 
 
 class Bench:
@@ -67,26 +47,17 @@ class Bench:
         return random.choices(range(self.config.vocab_size), k=count)
 
     @contextmanager
-    def serving(self, pool_tokens: int, ram_tokens: int = 0) -> Iterator[Server]:
+    def serving(self, pool_tokens: int, ram_tokens: int = 0, *more: object) -> Iterator[Server]:
         ram_bytes = ram_tokens * self.token_bytes + (64 << 20)
-        flags = ["--model", self.folder, "--served-model-name", "seeded", "--port", 0]
+        flags = ["--model", self.folder, "--served-model-name", "seeded"]
         flags += ["--seeded-weights", "--no-tokenizer", "--device", self.device.type]
         flags += ["--dtype", str(self.dtype).removeprefix("torch.")]
         flags += ["--kv-blocks", pool_tokens // BLOCK_TOKENS + 1]
         flags += ["--ram", ram_bytes] if ram_tokens else ["--no-store"]
-        command = [str(kvferry.command_path()), "serve", *map(str, flags)]
-        log = self.folder / "log"
-        with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
-            try:
-                while not (port := re.search(r"on http://\S+:(\d+)\s", log.read_text())):
-                    if process.poll() is not None:
-                        raise OSError(log.read_text())
-                    time.sleep(0.01)
-                if ram_tokens and self.device.type == "cuda":
-                    time.sleep(ram_bytes / 2**30)  # the RAM tier is pinned at over 1 GiB/s
-                yield Server(int(port[1]))
-            finally:
-                process.terminate()
+        with running(["serve", *flags, *more]) as server:
+            if ram_tokens and self.device.type == "cuda":
+                server.await_log("the RAM tier is pinned|cannot pin")
+            yield server
 
     def prefill(self) -> Figures:
         count = self.tokens(8192)
@@ -155,8 +126,8 @@ class Bench:
 
         def ask() -> float:
             prompts.reverse()  # each pushes the other off the device
-            elapsed_ms, details = server.complete(prompts[0], 1)
-            hits.append(details["ram_tokens"])
+            elapsed_ms, reply = server.complete(prompts[0], 1)
+            hits.append(reply["usage"]["prompt_tokens_details"]["ram_tokens"])
             return elapsed_ms
 
         with self.serving(count, 4 * count) as server:
@@ -172,9 +143,9 @@ class Bench:
         flags += ["--conversations", CONVERSATIONS, "--turns", turns, "--context-tokens", context]
         flags += ["--input-tokens", added, "--output-tokens", answer]
         reports = []
-        for ram_tokens in (all_tokens * 3 // 2, 0):
+        for ram_tokens in (all_tokens * 5 // 4, 0):
             with self.serving(all_tokens // 3, ram_tokens) as server:
-                url = ["--url", f"http://127.0.0.1:{server.port}"]
+                url = ["--url", server.url]
                 command = [str(kvferry.command_path()), "bench", "serve", *url, *map(str, flags)]
                 reports.append(json.loads(subprocess.check_output(command)))
         return reports[0], reports[1]
@@ -187,6 +158,47 @@ class Bench:
         with_store, without = self.converse(TURNS)
         groups = ("all_turns", "later_turns")
         return {each: compare(with_store[each], without[each]) for each in groups} | {"target": 3}
+
+    def handoff(self) -> Figures:
+        """The transfer alone is a decode's first token once the prefill is over."""
+        count = self.tokens(8192)
+        node: list[object] = ["--listen", "127.0.0.1:0", "--net-devices", "shm"]
+        node += ["--max-num-batched-tokens", self.tokens(1024)]
+        moved: list[int] = []
+
+        def decode(server: Server, prompt: list[int], **fields: object) -> float:
+            elapsed_ms, reply = server.complete(prompt, 1, **fields)
+            moved.append(reply["usage"]["prompt_tokens_details"]["peer_tokens"])
+            return elapsed_ms
+
+        def transfer() -> float:
+            prompt = self.prompt(count)
+            _, reply = giver.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})
+            return decode(taker, prompt, kv_transfer_params=reply["kv_transfer_params"])
+
+        with ExitStack() as stack:
+            giver = stack.enter_context(self.serving(2 * count, 4 * count, *node))
+            node += ["--peers", giver.await_log(r"reach this node at (\S+)")[1]]
+            taker = stack.enter_context(self.serving(2 * count, 4 * count, *node))
+            taker.await_log("is up")
+            roles = ["--prefill", giver.url, "--decode", taker.url, "--min-prefill-tokens", 1]
+            router = stack.enter_context(running(["route", *roles]))
+            router.await_log("is up.*is up")
+            ways = [
+                lambda: giver.complete(self.prompt(count), 1)[0],
+                transfer,
+                lambda: decode(router, self.prompt(count)),
+            ]
+            prefill_ms, transfer_ms, routed_ms = medians_ms(ways, self.runs, self.device)
+        return {
+            "prompt_tokens": count,
+            "peer_tokens": min(moved),
+            "prefill_ms": prefill_ms,
+            "transfer_ms": transfer_ms,
+            "first_token_ms": routed_ms,
+            "ratio": routed_ms / max(prefill_ms, transfer_ms),
+            "target": 1.2,
+        }
 
 
 def compare(with_store: Figures, without: Figures) -> Figures:
@@ -202,7 +214,14 @@ def compare(with_store: Figures, without: Figures) -> Figures:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (Bench.prefill, Bench.decode, Bench.ram_hit, Bench.no_reuse, Bench.multi_turn)
+    for suite in (
+        Bench.prefill,
+        Bench.decode,
+        Bench.ram_hit,
+        Bench.no_reuse,
+        Bench.multi_turn,
+        Bench.handoff,
+    )
 }
 
 
