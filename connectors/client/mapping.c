@@ -6,12 +6,10 @@
 #include <sys/stat.h>
 
 #include "base/log.h"
-#include "base/machine.h"
+#include "base/shared_memory.h"
 #include "base/status.h"
 #include "base/thread.h"
 #include "connectors/client/client.h"
-
-#define POPULATE_STEP_BYTES (16 * MIB)
 
 // The first slab from the wanted one on that is short of the goal, or -1.
 static int next_slab(const struct mapping *mapping)
@@ -32,9 +30,7 @@ static enum slab_state prepare_slab(struct mapping *mapping, uint32_t slab,
 {
     uint8_t *memory = mapping->memory + slab * mapping->slab_bytes;
     uint64_t size = MIN(mapping->slab_bytes, mapping->size_bytes - slab * mapping->slab_bytes);
-    for (uint64_t at = 0; at < size && !mapping->detaching; at += POPULATE_STEP_BYTES) {
-        populate_memory(memory + at, MIN(POPULATE_STEP_BYTES, size - at));
-    }
+    shared_memory_populate(memory, size, &mapping->detaching);
     if (!cuda || mapping->detaching) {
         return SLAB_POPULATED;
     }
@@ -103,13 +99,10 @@ kvf_status mapping_attach(kvf_client *client, int pool_fd, const struct hello_re
         return FAIL(KVF_IO_ERROR,
                     "the store's RAM pool did not arrive: is this process out of descriptors?");
     }
-    void *memory = mmap(NULL, hello->pool_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, pool_fd, 0);
-    if (memory == MAP_FAILED) {
+    void *memory = shared_memory_map(pool_fd, hello->pool_bytes);
+    if (!memory) {
         return FAIL(KVF_NO_MEMORY, "cannot map the store's RAM pool: %s", error_text(errno));
     }
-    madvise(memory, hello->pool_bytes, MADV_DONTFORK);
-    madvise(memory, hello->pool_bytes, MADV_DONTDUMP);
-    madvise(memory, hello->pool_bytes, MADV_HUGEPAGE);
 
     struct mapping *mapping = &client->mapping;
     uint32_t slab_count = (uint32_t)divide_up(hello->pool_bytes, hello->slab_bytes);

@@ -9,57 +9,29 @@
 #include <unistd.h>
 
 #include "base/private_fd.h"
+#include "base/shared_memory.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/thread.h"
 
 // Clients pin a slab at a time. Half a shard is lost at the end of each.
 #define SLAB_BYTES GIB
-#define HUGE_PAGE_BYTES (2 * MIB)
-#define POPULATE_STEP_BYTES (16 * MIB)
-
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25 // Linux 6.1
-#endif
-
-// At a multiple of the size of a huge page, which the kernel needs in order to use them.
-static void *map_aligned(int fd, uint64_t size_bytes)
-{
-    uint8_t *room = mmap(NULL, size_bytes + HUGE_PAGE_BYTES, PROT_NONE,
-                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (room == MAP_FAILED) {
-        return MAP_FAILED;
-    }
-    uint64_t lead = round_up((uintptr_t)room, HUGE_PAGE_BYTES) - (uintptr_t)room;
-    void *memory =
-        mmap(room + lead, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
-    int error = errno;
-    munmap(room, memory == MAP_FAILED ? lead + size_bytes : lead);
-    munmap(room + lead + size_bytes, HUGE_PAGE_BYTES - lead);
-    errno = error;
-    return memory;
-}
 
 // Sealed, so that no client can shrink the pool under the others.
 static bool map_memfd(struct pool *pool, unsigned extra_flags)
 {
     pool->fd =
         private_fd(memfd_create("kvferry-pool", MFD_CLOEXEC | MFD_ALLOW_SEALING | extra_flags));
-    void *memory = MAP_FAILED;
     if (pool->fd >= 0 && ftruncate(pool->fd, (off_t)pool->size_bytes) == 0 &&
         fcntl(pool->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
-        memory = map_aligned(pool->fd, pool->size_bytes);
+        pool->memory = shared_memory_map(pool->fd, pool->size_bytes);
     }
-    if (memory == MAP_FAILED) {
+    if (!pool->memory) {
         int error = errno;
         close_fd(&pool->fd);
         errno = error;
         return false;
     }
-    pool->memory = memory;
-    madvise(memory, pool->size_bytes, MADV_DONTFORK);
-    madvise(memory, pool->size_bytes, MADV_DONTDUMP);
-    madvise(memory, pool->size_bytes, MADV_HUGEPAGE);
     return true;
 }
 
@@ -83,25 +55,10 @@ static void spread_over_nodes(struct pool *pool)
     }
 }
 
-// Most systems give shared memory huge pages only when asked this way. False if it is no use to
-// go on; pages that a client has pinned already just stay as they are.
-static bool make_huge(uint8_t *memory, uint64_t size_bytes)
-{
-    for (uint64_t at = 0; at < size_bytes; at += HUGE_PAGE_BYTES) {
-        populate_memory(memory + at, PAGE_BYTES); // the kernel passes over an empty range
-    }
-    return madvise(memory, size_bytes, MADV_COLLAPSE) == 0 || errno == EAGAIN;
-}
-
 static void *populate(void *argument)
 {
     struct pool *pool = argument;
-    bool wants_huge_pages = !pool->has_huge_pages && machine_allows_huge_pages();
-    for (uint64_t at = 0; at < pool->size_bytes && !pool->closing; at += POPULATE_STEP_BYTES) {
-        uint64_t size_bytes = MIN(POPULATE_STEP_BYTES, pool->size_bytes - at);
-        wants_huge_pages = wants_huge_pages && make_huge(pool->memory + at, size_bytes);
-        populate_memory(pool->memory + at, size_bytes);
-    }
+    shared_memory_populate(pool->memory, pool->size_bytes, &pool->closing);
     return NULL;
 }
 
