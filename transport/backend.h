@@ -2,7 +2,8 @@
 //
 // A rail is one card with our memory registered on it. A channel is one link's share of a rail,
 // and has a worker or an endpoint to itself: destroying that is the only way that the libraries
-// offer to stop a transfer without the peer's help. One thread at a time makes these calls.
+// offer to stop a transfer without the peer's help. One thread at a time makes the calls on a
+// rail and its channels.
 #ifndef KVFERRY_TRANSPORT_BACKEND_H
 #define KVFERRY_TRANSPORT_BACKEND_H
 

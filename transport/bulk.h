@@ -10,6 +10,8 @@ struct lane {
     struct event *stirred;
     bool is_due; // for progress
     uint64_t awake_until_ns;
+    kvf_status progress;        // how the last went
+    char problem[REASON_BYTES]; // if it failed
 
     // Rings, in which slice number N lies at N % MAX_SLICES.
     struct slice slices[MAX_SLICES];

@@ -54,12 +54,11 @@ kvf_status cards_parse(const char *names, struct cards *cards)
         struct card *card = &cards->items[cards->count++];
         size_t length = strcspn(name, ",");
         TRY(parse_card(name, (int)length, card));
-        if (cards->count > 1 &&
-            (card->kind != cards->items[0].kind || card->kind == CARD_SHARED_MEMORY)) {
-            return FAIL(KVF_INVALID,
-                        "the devices '%s' must be all RDMA cards, all network interfaces, or shm "
-                        "alone",
-                        names);
+        if (card->kind != cards->items[0].kind) {
+            return FAIL(
+                KVF_INVALID,
+                "the devices '%s' must be all RDMA cards, all network interfaces, or all shm",
+                names);
         }
         name += length;
         if (*name == '\0') {

@@ -4,9 +4,15 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/status.h"
 #include "transport/handshake.h"
 #include "transport/manners.h"
+
+enum {
+    PROCESSORS_PER_COPIER = 4,
+    MAX_DEFAULT_COPIERS = 4,
+};
 
 static const struct backend_host host = {set_last_error, log_line};
 
@@ -59,6 +65,24 @@ static kvf_status open_cards(struct rails *rails, const struct transport_params 
     return status;
 }
 
+// One processor copies far less than memory can carry, so shared memory gets several rails. Those
+// of libfabric would gain nothing, since its two ends take turns.
+static kvf_status add_copiers(struct rails *rails)
+{
+    struct cards *cards = &rails->cards;
+    if (strcmp(rails->backend_name, "ucx") != 0) {
+        cards->count = 1;
+    } else if (cards->count == 1) {
+        size_t wanted = MIN(machine_processor_count() / PROCESSORS_PER_COPIER, MAX_DEFAULT_COPIERS);
+        while (cards->count < wanted) {
+            cards->items[cards->count++] = cards->items[0];
+        }
+    }
+    return cards->count == 1
+               ? KVF_OK
+               : thread_pool_open("kvf-copier", (uint32_t)cards->count, &rails->copiers);
+}
+
 kvf_status rails_open(struct rails *rails, const struct transport_params *params,
                       const union socket_address *listening, bool stays_local)
 {
@@ -74,6 +98,7 @@ kvf_status rails_open(struct rails *rails, const struct transport_params *params
     }
     TRY(choose_backend(rails, params->backend));
     if (params->devices) {
+        TRY(cards->items[0].kind == CARD_SHARED_MEMORY ? add_copiers(rails) : KVF_OK);
         return open_cards(rails, params);
     }
     if (cards->count > 0) {
@@ -94,6 +119,8 @@ kvf_status rails_open(struct rails *rails, const struct transport_params *params
 
 void rails_close(struct rails *rails)
 {
+    thread_pool_close(rails->copiers);
+    rails->copiers = NULL;
     for (size_t i = 0; i < rails->cards.count; i++) {
         if (rails->items[i]) {
             rails->backend->close_rail(rails->items[i]);

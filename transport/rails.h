@@ -2,6 +2,7 @@
 #ifndef KVFERRY_TRANSPORT_RAILS_H
 #define KVFERRY_TRANSPORT_RAILS_H
 
+#include "base/thread_pool.h"
 #include "transport/cards.h"
 
 struct rails {
@@ -9,6 +10,7 @@ struct rails {
     const struct backend *backend;
     struct cards cards;
     struct rail *items[MAX_CARDS]; // one for each card
+    struct thread_pool *copiers;   // with several rails of shared memory: a thread for each
 };
 
 // `listening` hints at the card for TCP. `stays_local` keeps the libraries' own ports on loopback,

@@ -1,5 +1,6 @@
 // Cuts reads into slices for whichever lane has room, and serves the peer's.
 #include <sched.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -12,6 +13,9 @@
 // A lane that has just moved is polled for this long. Waking it for every slice costs a fifth of
 // the speed.
 #define AWAKE_NS (NS_PER_MS / 2)
+
+// Copiers work for this long before the transport's thread looks at its other business.
+#define COPY_NS (NS_PER_MS / 2)
 
 static bool lies_within(uint64_t offset, uint64_t size_bytes, uint64_t memory_bytes)
 {
@@ -139,13 +143,50 @@ static bool retire(struct bulk *bulk, struct lane *lane)
     return lane->retired_count > first;
 }
 
-// KVF_PENDING if something has moved, or may move without a wait.
-static kvf_status advance(struct bulk *bulk, struct lane *lane, bool is_polled)
+struct round {
+    struct bulk *bulk;
+    uint64_t until_ns;
+};
+
+static void progress_lane(const void *job, uint32_t index, uint32_t thread)
 {
-    if (!lane->is_due && !is_polled) {
+    (void)thread;
+    const struct round *round = job;
+    struct lane *lane = &round->bulk->lanes[index];
+    if (!lane->is_due) {
+        return;
+    }
+    do {
+        lane->progress = round->bulk->backend->progress(lane->channel);
+    } while (lane->progress == KVF_PENDING && clock_now_ns() < round->until_ns);
+    if (lane->progress != KVF_OK && lane->progress != KVF_PENDING) {
+        snprintf(lane->problem, sizeof lane->problem, "%s", kvf_last_error());
+    }
+}
+
+static void progress_lanes(struct bulk *bulk, bool is_reading)
+{
+    struct thread_pool *copiers = bulk->link->transport->rails.copiers;
+    if (copiers && is_reading) {
+        struct round round = {bulk, clock_now_ns() + COPY_NS};
+        thread_pool_run(copiers, progress_lane, &round, (uint32_t)bulk->lane_count);
+        return;
+    }
+    for (uint32_t i = 0; i < bulk->lane_count; i++) {
+        progress_lane(&(struct round){bulk, 0}, i, 0);
+    }
+}
+
+// KVF_PENDING if something has moved, or may move without a wait.
+static kvf_status note_progress(struct bulk *bulk, struct lane *lane)
+{
+    if (!lane->is_due) {
         return KVF_OK;
     }
-    kvf_status status = bulk->backend->progress(lane->channel);
+    kvf_status status = lane->progress;
+    if (status != KVF_OK && status != KVF_PENDING) {
+        set_last_error("%s", lane->problem);
+    }
     uint64_t now_ns = clock_now_ns();
     if (status == KVF_PENDING && lane->facts.pace == PACE_WAKES) {
         lane->awake_until_ns = now_ns + AWAKE_NS;
@@ -191,9 +232,14 @@ kvf_status bulk_work(struct link *link)
         bool is_polled = lane->facts.pace != PACE_WAKES && (is_reading || is_served);
         // A library that is still connecting refuses slices, and need not say when it has done.
         bool is_refusing = bulk->dealing && lane->started_count == lane->retired_count;
-        kvf_status status = advance(bulk, lane, is_polled);
+        lane->is_due |= is_polled;
+        is_busy |= !takes_turns && (is_polled || is_refusing);
+    }
+    progress_lanes(bulk, is_reading);
+    for (struct lane *lane = bulk->lanes; lane < bulk->lanes + bulk->lane_count; lane++) {
+        kvf_status status = note_progress(bulk, lane);
         TRY(status == KVF_PENDING ? KVF_OK : status);
-        is_busy |= status == KVF_PENDING || (!takes_turns && (is_polled || is_refusing));
+        is_busy |= status == KVF_PENDING;
     }
     if (takes_turns && is_reading && !is_busy) {
         bulk->awaits_turn = true;

@@ -26,7 +26,7 @@ static void messages_arrive_whole_and_in_order(void **state)
     assert_false(up.is_incoming);
     assert_string_equal(up.address, peer->address.text);
     assert_true(up.node_id != 0 && up.node_id != transport_node_id(rig.own));
-    const char *lane = strcmp(rig.params.devices, "shm") == 0 ? "shm" : "tcp/lo";
+    const char *lane = strcmp(rig.params.devices, "lo") == 0 ? "tcp/lo" : "shm";
     assert_string_equal(up.text, path_format("%s %s", rig.params.backend, lane).text);
 
     const size_t sizes[] = {1, 0, 13, 300000, 7, 70001, 64};
@@ -79,9 +79,9 @@ static void several_reads_share_several_cards(void **state)
 {
     bool has_cards = strcmp(rig.params.devices, "lo") == 0;
     struct transport_params params = rig.params;
-    params.devices = has_cards ? "lo,lo" : params.devices;
+    params.devices = has_cards ? "lo,lo" : "shm,shm";
     struct peer *peer = peer_start(params);
-    params.devices = has_cards ? "lo,lo,lo" : params.devices;
+    params.devices = has_cards ? "lo,lo,lo" : "shm,shm,shm";
     open_own(params);
     struct transport_event up =
         expect_event(TRANSPORT_LINK_UP, transport_connect(rig.own, peer->address.text));
@@ -302,6 +302,7 @@ int main(int argument_count, char **arguments)
     struct transport_params lanes[] = {
         {.backend = "ucx", .devices = "lo"},
         {.backend = "ucx", .devices = "shm", .refuses_tcp = true},
+        {.backend = "ucx", .devices = "shm,shm,shm"},
         {.backend = "ucx", .devices = "lo", .forces_one_sided = true},
         {.backend = "libfabric", .devices = "lo"},
         {.backend = "libfabric", .devices = "shm", .refuses_tcp = true},

@@ -51,7 +51,7 @@ static void bad_settings_are_refused_with_their_cause(void **state)
     params.devices = "lo,absent0";
     expect_bad_setting(params, KVF_INVALID, "no device 'absent0'");
     params.devices = "lo,shm";
-    expect_bad_setting(params, KVF_INVALID, "or shm alone");
+    expect_bad_setting(params, KVF_INVALID, "or all shm");
 }
 
 static void refusing_tcp_needs_an_rdma_card(void **state)

@@ -31,7 +31,7 @@ static void count_run(const void *job, uint32_t task, uint32_t thread)
 static void every_task_runs_once(void **state)
 {
     struct thread_pool *pool = NULL;
-    assert_ok(thread_pool_open(THREADS, &pool));
+    assert_ok(thread_pool_open("kvf-compute", THREADS, &pool));
     for (uint32_t round = 0; round < 5000; round++) {
         struct tally tally = {0};
         uint32_t count = round % MOST_TASKS;
@@ -67,7 +67,7 @@ static bool is_asleep(pid_t thread)
 static void idle_workers_sleep_and_all_wake_for_a_job(void **state)
 {
     struct thread_pool *pool = NULL;
-    assert_ok(thread_pool_open(THREADS, &pool));
+    assert_ok(thread_pool_open("kvf-compute", THREADS, &pool));
     for (int round = 0; round < 5; round++) {
         struct tally tally = {0};
         thread_pool_run(pool, meet, &tally, THREADS);

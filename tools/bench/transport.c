@@ -133,7 +133,7 @@ static kvf_status measure_figure(const struct setting *setting, struct bench_nod
     struct bench *bench = setting->bench;
     struct read_shape shape = figures[figure].shape;
     uint64_t span_bytes = shape.reuses_buffer ? shape.piece_bytes : bench->size_bytes;
-    bool is_shared = setting->source && strcmp(node->params.devices, "shm") == 0;
+    bool is_shared = setting->source && strncmp(node->params.devices, "shm", 3) == 0;
     struct samples rates = {0};
     struct samples limits = {0};
     TRY(read_and_verify(node, shape));

@@ -100,6 +100,7 @@ static const struct setting {
     {CARD_SHARED_MEMORY, FIXED, "", "RNDV_SCHEME", "get_zcopy"},
     {CARD_SHARED_MEMORY, DEFAULT, "", "RCACHE_ENABLE", "n"},
     {CARD_SHARED_MEMORY, DEFAULT, "", "RNDV_THRESH", "16k"},
+    {CARD_SHARED_MEMORY, DEFAULT, "", "MM_SEG_SIZE", "1k"}, // a container's /dev/shm is small
     {CARD_SHARED_MEMORY, FIXED, "", "MM_ERROR_HANDLING", "y"},
     {CARD_SHARED_MEMORY, FIXED, "CMA_", "MEMORY_INVALIDATE", "y"},
 
@@ -203,7 +204,7 @@ static kvf_status open_channel(struct rail *rail, struct channel **result,
         facts->max_slice_bytes = facts->window_bytes = 128 * KIB;
     }
     ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                  .thread_mode = UCS_THREAD_MODE_SINGLE};
+                                  .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     TRY(check(ucp_worker_create(rail->context, &params, &channel->worker), "make a worker"));
     TRY(check(ucp_worker_get_efd(channel->worker, &facts->wait_fd), "wait for events"));
     TRY(check(
@@ -270,20 +271,6 @@ static kvf_status read_slice(struct channel *channel, struct slice *slice)
                  slice);
 }
 
-static kvf_status serve_slice(struct channel *channel, const struct slice *slice)
-{
-    if (channel->request_count == MAX_REQUESTS) {
-        host->set_error("more than %d slices were asked for at once", MAX_REQUESTS);
-        return KVF_INVALID;
-    }
-    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                                  .memory_type = UCS_MEMORY_TYPE_HOST};
-    return track(channel,
-                 ucp_tag_send_nbx(channel->endpoint, slice->local, slice->size_bytes, slice->number,
-                                  &params),
-                 NULL);
-}
-
 static ucs_status_t status_of(const struct channel *channel, const struct request *request)
 {
     if (!request->slice || channel->rail->params.acts_as_rdma) {
@@ -314,6 +301,24 @@ static void collect(struct channel *channel)
         }
     }
     channel->request_count = kept;
+}
+
+static kvf_status serve_slice(struct channel *channel, const struct slice *slice)
+{
+    // A fast reader asks for slices sooner than `progress` learns that the last have arrived.
+    while (channel->request_count > MAX_REQUESTS / 2 && ucp_worker_progress(channel->worker) > 0) {
+        collect(channel);
+    }
+    if (channel->request_count == MAX_REQUESTS) {
+        host->set_error("more than %d slices were asked for at once", MAX_REQUESTS);
+        return KVF_INVALID;
+    }
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                  .memory_type = UCS_MEMORY_TYPE_HOST};
+    return track(channel,
+                 ucp_tag_send_nbx(channel->endpoint, slice->local, slice->size_bytes, slice->number,
+                                  &params),
+                 NULL);
 }
 
 static kvf_status progress(struct channel *channel)

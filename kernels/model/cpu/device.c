@@ -87,7 +87,7 @@ static kvf_status set_up(struct device *device)
     if (params->thread_count > 1) {
         TRY(cpu_allocate(device, cpu_tile_results_bytes(params), (void **)&device->tile_results));
     }
-    return thread_pool_open(params->thread_count, &device->pool);
+    return thread_pool_open("kvf-compute", params->thread_count, &device->pool);
 }
 
 kvf_status cpu_open_with(const struct cpu_loops *loops, const struct device_params *params,

@@ -6,8 +6,8 @@
 #ifndef KVFERRY_KERNELS_MODEL_CPU_DEVICE_H
 #define KVFERRY_KERNELS_MODEL_CPU_DEVICE_H
 
+#include "base/thread_pool.h"
 #include "kernels/model/cpu/loops.h"
-#include "kernels/model/cpu/thread_pool.h"
 #include "kernels/model/ops.h"
 
 enum {

@@ -1,6 +1,6 @@
 // Threads that share out the tasks of one job at a time.
-#ifndef KVFERRY_KERNELS_MODEL_CPU_THREAD_POOL_H
-#define KVFERRY_KERNELS_MODEL_CPU_THREAD_POOL_H
+#ifndef KVFERRY_BASE_THREAD_POOL_H
+#define KVFERRY_BASE_THREAD_POOL_H
 
 #include "kvferry.h"
 
@@ -10,7 +10,7 @@ struct thread_pool;
 typedef void thread_pool_task(const void *job, uint32_t task, uint32_t thread);
 
 // The count includes whoever calls thread_pool_run, so a pool of one starts no thread.
-kvf_status thread_pool_open(uint32_t thread_count, struct thread_pool **pool);
+kvf_status thread_pool_open(const char *name, uint32_t thread_count, struct thread_pool **pool);
 void thread_pool_close(struct thread_pool *pool);
 
 // Starts the tasks in order, and returns when all have ended. One caller at a time.

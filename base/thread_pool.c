@@ -1,6 +1,6 @@
 // A job waits for its tasks, never for threads: a worker that the system does not run takes no
 // task and delays nobody. That keeps the pool useful when there are more threads than processors.
-#include "kernels/model/cpu/thread_pool.h"
+#include "base/thread_pool.h"
 
 #include <sched.h>
 #include <stdatomic.h>
@@ -131,7 +131,7 @@ void thread_pool_run(struct thread_pool *pool, thread_pool_task *run, const void
     await_end(pool);
 }
 
-kvf_status thread_pool_open(uint32_t thread_count, struct thread_pool **opened)
+kvf_status thread_pool_open(const char *name, uint32_t thread_count, struct thread_pool **opened)
 {
     ASSERT(thread_count > 0);
     struct thread_pool *pool = calloc(1, sizeof *pool + thread_count * sizeof *pool->workers);
@@ -144,7 +144,7 @@ kvf_status thread_pool_open(uint32_t thread_count, struct thread_pool **opened)
     for (; pool->worker_count + 1 < thread_count; pool->worker_count++) {
         struct worker *worker = &pool->workers[pool->worker_count];
         *worker = (struct worker){.pool = pool, .index = pool->worker_count + 1};
-        kvf_status status = thread_start(&worker->thread, "kvf-compute", work, worker);
+        kvf_status status = thread_start(&worker->thread, name, work, worker);
         if (status != KVF_OK) {
             thread_pool_close(pool);
             return status;
