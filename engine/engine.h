@@ -43,6 +43,7 @@ struct handoff {
     enum handoff_role role;
     uint64_t id; // a take has 0 if there is no lease to take
     bool is_early;
+    bool cannot_wait;
     char node[KVF_NODE_BYTES];
 };
 
@@ -87,7 +88,7 @@ struct engine_event {
     enum finish finish;
     struct drawn drawn;
     struct cached_tokens cached;
-    bool has_lease; // of a job that gives
+    bool is_given; // of a job that gives: it has a lease, or its taker needs none
 };
 
 struct engine;

@@ -93,7 +93,7 @@ void mailbox_post(struct mailbox *mailbox, struct job *job, const struct drawn *
                   enum finish finish)
 {
     struct engine_event event = {job->owner, finish, .cached = job->sequence.cached,
-                                 .has_lease = job->entry.handoff.has_lease};
+                                 .is_given = job->entry.handoff.is_met};
     if (drawn) {
         event.drawn = *drawn;
     }

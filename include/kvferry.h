@@ -474,13 +474,18 @@ KVF_API void kvf_op_free(kvf_op *op);
  *               other engine the id and the state's `node`.
  *   to decode:  kvf_take, which brings the chunks to this node as they are stored. Look up and load
  *               once it has ended, however it did, or as the state's `tokens` grow. Compute the
- * rest.
+ *               rest.
  */
 typedef struct kvf_handoff kvf_handoff;
 
 enum {
-    /* The take may come before the give. Without this, an unknown id is KVF_MISS. */
+    /*
+     * The take may come before the give; without this, an unknown id is KVF_MISS. While the giver
+     * has its lease and is at work, it waits 10 times as long for the next chunk.
+     */
     KVF_HANDOFF_EARLY = 1 << 0,
+    /* The give is KVF_BUSY if it would have to wait for room. */
+    KVF_HANDOFF_NO_WAIT = 1 << 1,
 };
 
 typedef struct kvf_handoff_params {
@@ -494,7 +499,7 @@ typedef struct kvf_handoff_params {
      */
     uint32_t timeout_ms;
     const char *node; /* takes: the giver's. Any but this node or a peer is KVF_UNAVAILABLE */
-    uint32_t flags;   /* takes */
+    uint32_t flags;
 } kvf_handoff_params;
 
 typedef struct kvf_handoff_state {

@@ -201,8 +201,8 @@ struct handoff_request {
     uint32_t key_count;
     uint32_t group_count;
     uint32_t first_chunks[MAX_GROUPS]; // the decode needs each group only from there on
-    uint32_t lease_ms;                 // of a give: how long a finished lease waits for a claim
-    uint32_t is_early;                 // of a take: the lease may not have been asked for yet
+    uint32_t timeout_ms; // how long a finished lease waits for a claim, or a take for a chunk
+    uint32_t flags;      // KVF_HANDOFF_*
 };
 
 // Followed by this node's name, as text.

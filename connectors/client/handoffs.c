@@ -1,4 +1,4 @@
-// Hand-offs. The stores do the work, and this side keeps their news and the time.
+// Hand-offs. The stores do the work, and this side keeps their news.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -70,7 +70,9 @@ void handoffs_take_news(kvf_client *client, struct message *reply)
     handoff->state.tokens = (uint32_t)MIN(ready_tokens, handoff->end_token);
     handoff->state.peer_tokens = news->peer_tokens;
     snprintf(handoff->state.node, sizeof handoff->state.node, "%s", node);
-    handoff->deadline_ns = deadline_after_ms(handoff->timeout_ms);
+    // The store keeps a take's time, so that a frozen engine holds no lease.
+    handoff->deadline_ns = deadline_after_ms(handoff->timeout_ms) +
+                           (handoff->is_give ? 0 : FIRST_ANSWER_MS * NS_PER_MS);
     if (news->is_over) {
         end_with(handoff, KVF_OK, NULL);
     }
@@ -98,8 +100,8 @@ static struct handoff_request describe(const kvf_handoff_params *params)
         .id = params->id,
         .key_count = last_token / chunk_tokens + 1,
         .group_count = space->shape.group_count,
-        .lease_ms = params->timeout_ms,
-        .is_early = params->flags & KVF_HANDOFF_EARLY,
+        .timeout_ms = params->timeout_ms,
+        .flags = params->flags,
     };
     for (uint32_t i = 0; i < space->shape.group_count; i++) {
         const struct group *group = &space->groups[i];
@@ -126,7 +128,7 @@ static kvf_status check(const kvf_client *client, kvf_handoff_params *params, bo
         return FAIL(KVF_INVALID, "a take needs the giver's node, in under %d bytes",
                     KVF_NODE_BYTES);
     }
-    if (params->flags & ~(uint32_t)KVF_HANDOFF_EARLY) {
+    if (params->flags & ~(uint32_t)(KVF_HANDOFF_EARLY | KVF_HANDOFF_NO_WAIT)) {
         return FAIL(KVF_UNSUPPORTED, "libkvferry %s does not know the hand-off flags %#x",
                     kvf_version(), params->flags);
     }
@@ -207,9 +209,10 @@ kvf_status kvf_take(kvf_client *client, const kvf_handoff_params *params, kvf_ha
 static kvf_status result_of(kvf_handoff *handoff)
 {
     if (handoff->status == KVF_PENDING && clock_now_ns() >= handoff->deadline_ns) {
-        const char *why = handoff->is_give ? "leases that nobody has taken fill --handoff-ram"
-                                           : "no chunk has come for too long";
-        end_with(handoff, KVF_TIMEOUT, *handoff->state.node ? why : "the store does not answer");
+        bool is_queued = handoff->is_give && *handoff->state.node;
+        end_with(handoff, KVF_TIMEOUT,
+                 is_queued ? "leases that nobody has taken fill --handoff-ram"
+                           : "the store does not answer");
         say_last(handoff, MESSAGE_HANDOFF_ABANDON);
     }
     if (handoff->status == KVF_OK || handoff->status == KVF_PENDING) {

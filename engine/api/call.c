@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <event2/buffer.h>
 
@@ -186,11 +187,11 @@ static void time_token(struct run *run)
 }
 
 // With no lease the answer still says that the prompt was prefilled, so that it counts as lost.
-static void note_handoff(struct call *call, bool has_lease)
+static void note_handoff(struct call *call, bool is_given)
 {
     struct handoff *handoff = &call->answer.handoff;
     *handoff = (struct handoff){.role = HANDOFF_TAKE};
-    if (has_lease) {
+    if (is_given) {
         handoff->id = call->request.handoff.id;
         engine_name_node(call->api->params->engine, handoff->node);
     }
@@ -201,7 +202,7 @@ static void take_token(struct run *run, const struct engine_event *event)
     struct call *call = run->call;
     time_token(run);
     if (call->request.handoff.role == HANDOFF_GIVE && run == call->runs) {
-        note_handoff(call, event->has_lease);
+        note_handoff(call, event->is_given);
     }
     bool is_taken = choice_take(run->choice, event);
     if (run->choice->finish_reason) {
@@ -257,11 +258,13 @@ static uint64_t random_bits(void)
     return bits;
 }
 
-// All answers to a prompt take it, and the first gives it.
+// All answers to a prompt take it, and the first gives it. The later prompts of a batch would wait
+// for the room that the first holds, which nobody can take before they have ended.
 static struct handoff handoff_of(const struct request *request, uint32_t choice)
 {
     struct handoff handoff = request->handoff;
     handoff.id += handoff.id != 0 ? choice / request->n : 0;
+    handoff.cannot_wait = choice >= request->n;
     return handoff.role == HANDOFF_GIVE && choice % request->n != 0 ? (struct handoff){0} : handoff;
 }
 
@@ -351,7 +354,9 @@ static void generate(struct call *call)
 static void read_body(void *context)
 {
     struct call *call = context;
-    if (!call->is_unwanted) {
+    // A hand-off is read even for a client that has left, so that its lease can be ended.
+    if (!call->is_unwanted ||
+        evbuffer_search(call->body, HANDOFF_FIELD, strlen(HANDOFF_FIELD), NULL).pos >= 0) {
         size_t size_bytes = evbuffer_get_length(call->body);
         const char *body = (const char *)evbuffer_pullup(call->body, -1);
         if (body || size_bytes == 0) {
@@ -373,8 +378,11 @@ static void on_read(void *context)
     call->api->reading_count--;
     // A request that is merely turned away keeps its lease, for the next engine that is asked.
     bool is_futile = !call->exchange || problem_status(&call->problem) == HTTP_BADREQUEST;
-    if (call->request.handoff.role == HANDOFF_TAKE && is_futile) {
-        engine_decline(call->api->params->engine, &call->request.handoff);
+    struct handoff declined = call->request.handoff;
+    if (declined.role == HANDOFF_TAKE && declined.id != 0 && is_futile) {
+        for (size_t i = 0; i < call->request.handoff_count; i++, declined.id++) {
+            engine_decline(call->api->params->engine, &declined);
+        }
     }
     if (call->exchange && call->problem.kind != PROBLEM_NONE) {
         break_off(call, &call->problem);

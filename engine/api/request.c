@@ -57,6 +57,10 @@ static void read_handoff(struct request *request, const struct served_model *mod
                     "needs a store, and this server has --no-store");
         handoff->role = HANDOFF_NONE;
     }
+    const json_t *prompts = json_object_get(fields->object, "prompt");
+    const json_t *first = json_array_get(prompts, 0);
+    bool is_batch = json_is_array(first) || json_is_string(first);
+    request->handoff_count = is_batch ? MIN(json_array_size(prompts), MAX_CHOICES) : 1;
 }
 
 static void read_presentation(struct request *request, struct fields *fields)

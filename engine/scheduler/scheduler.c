@@ -131,20 +131,33 @@ void scheduler_abort_all(struct scheduler *scheduler, enum finish finish)
 
 // ---- Admission and preemption ----
 
-// Preempts the worst active sequence, unless blocks are on their way back already. Returns whether
-// anything has changed for the caller, who may ask again.
-static bool make_room(struct scheduler *scheduler, bool may_preempt)
+// Preempts the victim, if there is one, unless blocks are on their way back already. Returns
+// whether anything has changed for the caller, who may ask again.
+static bool make_room(struct scheduler *scheduler, struct sequence *victim)
 {
-    struct sequence *worst = TAILQ_LAST(&scheduler->active, sequence_queue);
     scheduler->is_starved |= scheduler->leaving_count > 0;
-    if (!may_preempt || scheduler->leaving_count > 0 || worst->state != SEQUENCE_RUNNING) {
+    if (!victim || scheduler->leaving_count > 0 ||
+        (victim->state != SEQUENCE_RUNNING && !victim->is_held)) {
         return false;
     }
     scheduler->counts.preemptions++;
-    dequeue(scheduler, worst);
-    enqueue(scheduler, worst, SEQUENCE_WAITING);
-    settle(scheduler, worst);
+    dequeue(scheduler, victim);
+    enqueue(scheduler, victim, SEQUENCE_WAITING);
+    settle(scheduler, victim);
     return true;
+}
+
+// A sequence that is held waits for another engine, so it goes first whatever its rank.
+static struct sequence *victim_for(const struct scheduler *scheduler, struct sequence *needy)
+{
+    struct sequence *each;
+    TAILQ_FOREACH_REVERSE(each, &scheduler->active, sequence_queue, link)
+    {
+        if (each->is_held) {
+            return each;
+        }
+    }
+    return TAILQ_NEXT(needy, link) ? TAILQ_LAST(&scheduler->active, sequence_queue) : NULL;
 }
 
 // A spare block for each active sequence keeps a newcomer from being preempted at once.
@@ -214,7 +227,7 @@ void scheduler_admit(struct scheduler *scheduler)
         struct sequence *worst = TAILQ_LAST(&scheduler->active, sequence_queue);
         bool may_preempt = worst && next->priority < worst->priority;
         bool lacks_place = scheduler->active_count == scheduler->params.max_sequences;
-        if ((lacks_place && !may_preempt) || !make_room(scheduler, may_preempt)) {
+        if ((lacks_place && !may_preempt) || !make_room(scheduler, may_preempt ? worst : NULL)) {
             return;
         }
     }
@@ -299,7 +312,7 @@ static void plan_decode(struct scheduler *scheduler, struct schedule *step,
 {
     uint32_t end = sequence->planned_count + 1;
     while (sequence_grow(sequence, &scheduler->pool, end) < end) {
-        if (!make_room(scheduler, TAILQ_NEXT(sequence, link) != NULL)) {
+        if (!make_room(scheduler, victim_for(scheduler, sequence))) {
             return;
         }
     }

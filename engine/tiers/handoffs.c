@@ -9,7 +9,8 @@ static kvf_handoff *start(const struct handoffs *handoffs, const struct handoff 
 {
     kvf_handoff_params params = KVF_INIT(kvf_handoff_params, .id = asked->id, .prompt = prompt,
                                          .timeout_ms = handoffs->timeout_ms, .node = asked->node,
-                                         .flags = asked->is_early ? KVF_HANDOFF_EARLY : 0);
+                                         .flags = (asked->is_early ? KVF_HANDOFF_EARLY : 0) |
+                                                  (asked->cannot_wait ? KVF_HANDOFF_NO_WAIT : 0));
     kvf_handoff *handoff = NULL;
     if (prompt && asked->id != 0) {
         (asked->role == HANDOFF_GIVE ? kvf_give : kvf_take)(handoffs->own->client, &params,
@@ -57,9 +58,11 @@ static void note_lease(struct handoffs *handoffs, struct handoff_entry *entry, k
 {
     entry->has_lease = status == KVF_OK;
     handoffs->counts[entry->has_lease ? HANDOFF_GIVEN : HANDOFF_NOT_GIVEN]++;
-    if (entry->has_lease) {
+    if (*state->node) {
         memcpy(handoffs->node, state->node, sizeof handoffs->node);
-    } else if (status != KVF_MISS && log_is_due(&handoffs->complained_ns)) {
+    }
+    entry->is_met = status == KVF_OK || (status == KVF_MISS && *handoffs->node);
+    if (status != KVF_OK && status != KVF_MISS && log_is_due(&handoffs->complained_ns)) {
         LOG_WARNING("prefilling without a lease, since %s; /metrics counts these",
                     kvf_last_error());
     }
@@ -96,7 +99,7 @@ struct take_plan handoff_plan_restore(struct handoff_entry *entry)
         .is_taken = true,
         .is_local = status == KVF_OK || status == KVF_PENDING,
         .is_last = status != KVF_PENDING,
-        .peer_tokens = state.peer_tokens - MIN(state.peer_tokens, entry->loaded_peer_tokens),
+        .peer_tokens = state.peer_tokens - MIN(state.peer_tokens, entry->sequence->cached.peer),
     };
 }
 
@@ -115,7 +118,6 @@ void handoff_end_restore(struct handoffs *handoffs, struct handoff_entry *entry,
     const struct sequence *sequence = entry->sequence;
     uint32_t end = MAX(restored->end_token, sequence->planned_count);
     uint32_t from_ram = end - sequence->planned_count - restored->peer_count - restored->disk_count;
-    entry->loaded_peer_tokens += MIN(plan.peer_tokens, from_ram);
     restored->peer_count += MIN(plan.peer_tokens, from_ram);
     if (sequence->state == SEQUENCE_ENDED) {
         return;

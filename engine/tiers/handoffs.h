@@ -31,8 +31,8 @@ struct handoff_entry {
     struct sequence *sequence;
     LIST_ENTRY(handoff_entry) held_link;
     uint32_t planned_tokens; // that had come by the last restore
-    uint32_t loaded_peer_tokens;
     bool has_lease;
+    bool is_met; // a give has its lease, or its taker has ended that already
 };
 
 struct handoffs {

@@ -251,6 +251,7 @@ static bool is_over(struct tiers *tiers, struct transfer *transfer,
     }
     enum sequence_state state = transfer->sequence->state;
     bool keeps_others_waiting = scheduler->is_starved && state != SEQUENCE_RUNNING &&
+                                !transfer->entry->handoff.has_lease &&
                                 clock_now_ns() > transfer->started_ns + SAVE_PATIENCE_NS;
     if (transfer->is_restore ? state == SEQUENCE_ENDED : keeps_others_waiting) {
         joint_cancel(&tiers->joints, &transfer->joint);

@@ -39,9 +39,9 @@ void handoffs_close(struct store *store)
 uint64_t handoffs_advance(struct store *store, uint64_t now_ns)
 {
     store->handoffs.has_work = false;
-    uint64_t next_ns = leases_advance(store, now_ns);
-    takes_advance(store);
-    return store->handoffs.has_work ? now_ns : next_ns;
+    uint64_t leases_ns = leases_advance(store, now_ns);
+    uint64_t takes_ns = takes_advance(store, now_ns);
+    return store->handoffs.has_work ? now_ns : MIN(leases_ns, takes_ns);
 }
 
 void handoffs_forget(struct store *store, const struct session *session)

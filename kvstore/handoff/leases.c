@@ -107,6 +107,12 @@ static kvf_status start_giving(struct store *store, struct session *session,
     if (lease && lease->manifest.keys) {
         return FAIL(KVF_BUSY, "another hand-off has this id");
     }
+    if ((request->flags & KVF_HANDOFF_NO_WAIT) && !budget_has_room(&handoffs->giving, request)) {
+        if (lease) {
+            end_lease(store, lease, LEASE_ABANDONED);
+        }
+        return FAIL(KVF_BUSY, "leases fill --handoff-ram");
+    }
     TRY(lease ? KVF_OK : add_lease(handoffs, request->id, &lease));
     if (!manifest_open(&lease->manifest, request, session, frame)) {
         end_lease(store, lease, LEASE_ABANDONED);
@@ -213,13 +219,14 @@ bool handle_unlease(struct store *store, struct message *message)
 static struct claim_reply survey(const struct store *store, struct manifest *manifest)
 {
     if (manifest->share != SHARE_GRANTED) {
-        return (struct claim_reply){CLAIM_NOT_YET, 0};
+        return (struct claim_reply){.stage = CLAIM_NOT_YET};
     }
     manifest_advance(store, manifest);
     if (!manifest->client || manifest->ready_count == manifest->request.key_count) {
-        return (struct claim_reply){CLAIM_FILLED, manifest->request.key_count};
+        return (struct claim_reply){CLAIM_FILLED, manifest->request.key_count,
+                                    manifest_first_key(manifest)};
     }
-    return (struct claim_reply){CLAIM_FILLING, manifest->ready_count};
+    return (struct claim_reply){CLAIM_FILLING, manifest->ready_count, manifest_first_key(manifest)};
 }
 
 static void answer(struct store *store, const struct lease *lease, const struct question *question,
@@ -285,7 +292,7 @@ static uint64_t advance_lease(struct store *store, struct lease *lease, uint64_t
     if (lease->manifest.client || !LIST_EMPTY(&lease->questions)) {
         return next_ns;
     }
-    uint64_t expiry_ns = lease->renewed_ns + lease->manifest.request.lease_ms * NS_PER_MS;
+    uint64_t expiry_ns = lease->renewed_ns + lease->manifest.request.timeout_ms * NS_PER_MS;
     if (now_ns < expiry_ns) {
         return expiry_ns;
     }

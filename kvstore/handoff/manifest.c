@@ -38,14 +38,38 @@ static uint64_t share_bytes(const struct manifest *manifest, const struct budget
 void manifest_close(struct store *store, struct manifest *manifest, struct budget *budget)
 {
     holds_forget(store, &manifest->holder);
-    if (manifest->share == SHARE_WAITING) {
-        TAILQ_REMOVE(&budget->waiting, manifest, waiting_link);
-    } else if (manifest->share == SHARE_GRANTED) {
+    manifest_leave_queue(manifest, budget);
+    if (manifest->share == SHARE_GRANTED) {
         budget->granted_bytes -= share_bytes(manifest, budget);
     }
     free(manifest->keys);
     *manifest = (struct manifest){0};
     store->handoffs.has_work = true;
+}
+
+uint64_t manifest_first_key(const struct manifest *manifest)
+{
+    uint64_t start = 0;
+    memcpy(&start, manifest->keys, sizeof start);
+    return start;
+}
+
+bool budget_has_room(const struct budget *budget, const struct handoff_request *request)
+{
+    uint64_t wanted_bytes = budget->granted_bytes + MIN(request->size_bytes, budget->size_bytes);
+    const struct manifest *each;
+    TAILQ_FOREACH(each, &budget->waiting, waiting_link) {
+        wanted_bytes += share_bytes(each, budget);
+    }
+    return wanted_bytes <= budget->size_bytes;
+}
+
+void manifest_leave_queue(struct manifest *manifest, struct budget *budget)
+{
+    if (manifest->share == SHARE_WAITING) {
+        TAILQ_REMOVE(&budget->waiting, manifest, waiting_link);
+        manifest->share = SHARE_NONE;
+    }
 }
 
 void manifest_queue(struct manifest *manifest, struct budget *budget)

@@ -17,7 +17,8 @@ void takes_abandon(struct store *store, const struct session *session, uint64_t 
 void leases_forget(struct store *store, const struct session *session);
 void leases_close(struct store *store);
 
-void takes_advance(struct store *store);
+// Returns when the next take runs out of time.
+uint64_t takes_advance(struct store *store, uint64_t now_ns);
 void takes_forget(struct store *store, const struct session *session);
 
 #endif

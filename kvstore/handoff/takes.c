@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "kvstore/handoff/sides.h"
 #include "kvstore/peers/cluster.h"
@@ -14,6 +15,7 @@
 
 enum {
     MAX_PULLS = 4,
+    EARLY_PATIENCE = 10, // in timeouts: a prefill may be far back in its engine's queue
     LOCAL_WAIT_MS = 60 * 1000,
 };
 
@@ -26,6 +28,10 @@ struct take {
     struct claim_reply heard;
     bool is_claiming; // an answer is due
     bool is_over;
+    bool has_ended_lease;
+    bool is_repeat; // of another's id, as each answer to one prompt has a take
+    uint64_t due_ns;
+    uint32_t timeout_count; // since the last progress
 
     // Why the lease could be claimed no more, if that is so.
     kvf_status loss;
@@ -58,7 +64,7 @@ static void claim(struct store *store, struct take *take)
 {
     struct claim_request request = {take->manifest.request.id, take->heard.stage,
                                     take->heard.ready_count, LOCAL_WAIT_MS,
-                                    take->manifest.request.is_early};
+                                    take->manifest.request.flags & KVF_HANDOFF_EARLY};
     kvf_status status = KVF_OK;
     if (is_local(take)) {
         struct message message = {{.type = MESSAGE_CLAIM}, (const void *)&request, sizeof request};
@@ -96,15 +102,20 @@ static void hear(struct take *take)
 // Stops claiming and pulling. What is on its way still arrives.
 static void stop(struct store *store, struct take *take, bool ends_lease)
 {
-    if (take->is_over) {
+    if (!take->is_over) {
+        take->is_over = true;
+        store->handoffs.has_work = true;
+        manifest_leave_queue(&take->manifest, &store->handoffs.taking);
+        leases_forget(store, &take->claimer);
+        cluster_forget_claimer(store, &take->claimer);
+    }
+    if (!ends_lease || take->has_ended_lease) {
         return;
     }
-    take->is_over = true;
-    leases_forget(store, &take->claimer);
-    cluster_forget_claimer(store, &take->claimer);
-    if (ends_lease && is_local(take)) {
+    take->has_ended_lease = true;
+    if (is_local(take)) {
         lease_release(store, take->manifest.request.id);
-    } else if (ends_lease) {
+    } else {
         cluster_unlease(store, take->node, take->manifest.request.id);
     }
 }
@@ -126,7 +137,7 @@ static void on_pulled(struct store *store, struct session *claimer, uint32_t tok
     struct take *take = (struct take *)claimer;
     take->pull_count--;
     take->peer_tokens += token_count;
-    store->counters.handoff_tokens += token_count;
+    store->counters.handoff_tokens += take->is_repeat ? 0 : token_count;
     store->handoffs.has_work = true;
 }
 
@@ -154,8 +165,11 @@ static void start_pulls(struct store *store, struct take *take)
 
 // ---- From start to end ----
 
-static void tell(const struct store *store, const struct take *take)
+// Of progress, with which its time starts anew.
+static void tell(const struct store *store, struct take *take)
 {
+    take->due_ns = deadline_after_ms(take->manifest.request.timeout_ms);
+    take->timeout_count = 0;
     manifest_tell(store, &take->manifest,
                   (struct handoff_news){.is_over = take->is_over,
                                         .ready_count = take->manifest.ready_count,
@@ -188,14 +202,37 @@ static bool seek_share(struct store *store, struct take *take)
     return manifest->share == SHARE_GRANTED;
 }
 
+// Holding it would leave no room for anything else. So it waits for the prefill and leaves the
+// lease be, and its engine loads from the peer as it would without a hand-off.
+static void advance_oversized(struct store *store, struct take *take)
+{
+    buffer_clear(&take->runs);
+    if (take->heard.stage == CLAIM_FILLED || take->loss != KVF_OK) {
+        stop(store, take, false);
+        manifest_refuse(
+            &take->manifest,
+            FAIL(KVF_NO_MEMORY, "the prompt is too large to hold in the store's --ram"));
+    }
+}
+
 static void advance_take(struct store *store, struct take *take)
 {
     struct manifest *manifest = &take->manifest;
     if (take->claimer.output.size > 0 || take->claimer.output.failed) {
         hear(take);
     }
+    if (take->heard.stage != CLAIM_NOT_YET &&
+        take->heard.first_key != manifest_first_key(manifest)) {
+        fail(store, take, KVF_MISS,
+             "the two engines differ in their model, KV dtype, chunk size, salt or first tokens");
+        return;
+    }
     if (!take->is_claiming && take->loss == KVF_OK) {
         claim(store, take);
+    }
+    if (manifest->request.size_bytes > store->pool.size_bytes / 4 * 3) {
+        advance_oversized(store, take);
+        return;
     }
     if (!seek_share(store, take)) {
         if (manifest->share == SHARE_NONE && take->loss != KVF_OK) {
@@ -220,14 +257,35 @@ static void advance_take(struct store *store, struct take *take)
     }
 }
 
-void takes_advance(struct store *store)
+static void run_out_of_time(struct store *store, struct take *take)
 {
+    const struct manifest *manifest = &take->manifest;
+    uint32_t timeout_count = take->timeout_count + 1;
+    if (manifest->share == SHARE_WAITING) {
+        fail(store, take, KVF_TIMEOUT, "hand-offs that are not loaded yet fill --handoff-ram");
+    } else if ((manifest->request.flags & KVF_HANDOFF_EARLY) &&
+               take->heard.stage == CLAIM_FILLING && timeout_count < EARLY_PATIENCE) {
+        tell(store, take);
+        take->timeout_count = timeout_count;
+    } else {
+        fail(store, take, KVF_TIMEOUT, "no chunk has come for too long");
+    }
+}
+
+uint64_t takes_advance(struct store *store, uint64_t now_ns)
+{
+    uint64_t next_ns = NO_DEADLINE;
     struct take *take;
     LIST_FOREACH(take, &store->handoffs.takes, link) {
         if (!take->is_over) {
             advance_take(store, take);
         }
+        if (!take->is_over && now_ns >= take->due_ns) {
+            run_out_of_time(store, take);
+        }
+        next_ns = take->is_over ? next_ns : MIN(next_ns, take->due_ns);
     }
+    return next_ns;
 }
 
 static kvf_status start_taking(struct store *store, struct session *session,
@@ -246,6 +304,10 @@ static kvf_status start_taking(struct store *store, struct session *session,
     take->claimer = (struct session){.kind = SESSION_OWN, .on_output = on_output};
     take->handoffs = handoffs;
     snprintf(take->node, sizeof take->node, "%s", node);
+    const struct take *other;
+    LIST_FOREACH(other, &handoffs->takes, link) {
+        take->is_repeat |= other->manifest.request.id == request->id;
+    }
     LIST_INSERT_HEAD(&handoffs->takes, take, link);
     handoffs->take_count++;
 

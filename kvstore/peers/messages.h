@@ -64,6 +64,7 @@ enum claim_stage {
 struct claim_reply {
     uint32_t stage;
     uint32_t ready_count;
+    uint64_t first_key; // the start of the first chunk's, once there is a lease
 };
 
 struct peer_status {

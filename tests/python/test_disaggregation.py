@@ -145,6 +145,7 @@ def test_a_proxy_passes_the_object_on_for_batches_and_several_answers(pair, alon
     answer = taker.complete(PROMPTS[1:3], kv_transfer_params=params, **fields)
     assert answer["choices"] == alone.complete(PROMPTS[1:3], **fields)["choices"]
     assert details(answer)["cached_tokens"] == 254 + 255
+    assert taker.store.stat()["handoff_tokens"] <= 255 + 256
     eventually(lambda: is_idle(giver.store) and is_idle(taker.store))
 
 
@@ -157,8 +158,10 @@ def test_engines_that_share_a_store_hand_over_without_a_cluster(checkpoint, stor
     assert store.stat()["ended_leases"]["released"] == 1
 
 
-def test_a_decode_loads_what_has_come_while_it_waits_for_the_rest(pair, checkpoint, alone):
-    giver, taker = pair
+@pytest.mark.parametrize("blocks", [128, 48])
+def test_a_decode_loads_what_has_come_while_others_run(blocks, cluster, checkpoint, alone):
+    giver = cluster.add_engine(checkpoint)
+    taker = cluster.add_engine(checkpoint, "--kv-blocks", blocks)
     giver.complete(LONG[:512], max_tokens=1)
     space = kvferry.Namespace(
         fingerprint=kvferry.fingerprint(checkpoint),
@@ -171,9 +174,10 @@ def test_a_decode_loads_what_has_come_while_it_waits_for_the_rest(pair, checkpoi
         asked = pool.submit(taker.complete, LONG, kv_transfer_params=early(giver.store))
         eventually(lambda: taker.store.stat()["hit_tokens"]["ram"] == 512)
         assert taker.metric("engine_steps_total") == 0
-        assert len(ids_of(taker.complete([1, 2, 3]))) == 16  # others run meanwhile
+        assert len(ids_of(taker.complete([1, 2, 3], max_tokens=100, ignore_eos=True))) == 100
+        assert taker.metric("engine_preemptions_total") == (blocks == 48)
         giver.complete(LONG, max_tokens=1)
-        assert details(asked.result())["peer_tokens"] == len(LONG) - 1
+        assert details(asked.result())["cached_tokens"] == len(LONG) - 1
         give.close()
     assert_alike(asked.result(), alone.complete(LONG))
 
@@ -194,22 +198,28 @@ def test_a_full_local_hit_a_bad_request_or_an_abort_ends_the_lease(pair):
     assert taker.store.stat()["peer_read_bytes"] == sent_bytes
 
     body = {
-        "prompt": PROMPTS[0],
-        "max_tokens": 10**6,
-        "kv_transfer_params": prefill(giver, PROMPTS[0]),
+        "prompt": PROMPTS[:2],
+        "temperature": "hot",
+        "kv_transfer_params": prefill(giver, PROMPTS[:2]),
     }
     assert taker.request("/v1/completions", body)[0] == 400
-    eventually(lambda: released() == 2)
+    eventually(lambda: released() == 3)
+
+    body = {"prompt": PROMPTS[2], "kv_transfer_params": prefill(giver, PROMPTS[2])}
+    taker.process.send_signal(signal.SIGSTOP)
+    with taker.connect() as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body))
+    taker.process.send_signal(signal.SIGCONT)
+    eventually(lambda: released() == 4)
 
     with taker.connect() as connection:
         body = {"prompt": PROMPTS[1], "kv_transfer_params": early(giver.store)}
         connection.request("POST", "/v1/completions", json.dumps(body))
         eventually(lambda: giver.store.stat()["leases"] == 1)
     eventually(lambda: is_idle(giver.store) and is_idle(taker.store))
-    assert prefill(giver, PROMPTS[1], kvferry_handoff=HANDOFF) == {
-        "do_remote_decode": False,
-        "do_remote_prefill": True,
-    }
+    # The answer is what the decode was told, so that a proxy need not ask that one again.
+    assert prefill(giver, PROMPTS[1], kvferry_handoff=HANDOFF)["kvferry_handoff"] == HANDOFF
+    assert is_idle(giver.store)
 
 
 def test_prefills_wait_for_the_budget_and_leases_expire(cluster, checkpoint, alone):
@@ -223,6 +233,11 @@ def test_prefills_wait_for_the_budget_and_leases_expire(cluster, checkpoint, alo
         assert not second.done()
         taker.complete(PROMPTS[1], kv_transfer_params=first)
         taker.complete(PROMPTS[2], kv_transfer_params=second.result())
+
+    batch = [make_ids(300, seed=seed)[0].tolist() for seed in range(3)]
+    params = prefill(giver, batch)
+    assert (store.stat()["leases"], store.stat()["ended_leases"]["abandoned"]) == (1, 0)
+    assert details(taker.complete(batch, kv_transfer_params=params))["cached_tokens"] >= 299
 
     hasty = cluster.add_engine(checkpoint, "--handoff-timeout-ms", 1000, store=store)
     params = prefill(hasty, LONG)

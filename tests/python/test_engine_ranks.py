@@ -1,5 +1,6 @@
 """Tensor parallelism: the answers of one rank, and a clean end when any rank dies."""
 
+import json
 import os
 import re
 import signal
@@ -129,6 +130,24 @@ def test_a_load_that_fails_on_one_rank_is_recomputed_on_all(checkpoint, folder):
     assert logprobs_of(answer) == logprobs_of(cold)
 
 
+def test_a_load_waits_for_the_slowest_rank_even_after_an_abort(checkpoint, store):
+    flags = ["--store", store.socket, "--rank-timeout-ms", DEADLINE_S * 1000]
+    with serve(checkpoint, 1, *flags) as server:
+        cold = server.complete(PROMPT)
+    with serve(checkpoint, 2, *flags) as server:
+        (rank,) = followers(server)
+        os.kill(rank, signal.SIGSTOP)
+        with server.connect() as connection:
+            connection.request("POST", "/v1/completions", json.dumps({"prompt": PROMPT}))
+            eventually(lambda: store.stat()["hit_tokens"]["ram"] > 0)
+        eventually(lambda: server.metric('engine_jobs{state="running"}') == 0)
+        assert server.metric("engine_steps_total") == 0
+        assert server.metric('engine_kv_blocks{state="used"}') > 0
+        os.kill(rank, signal.SIGCONT)
+        eventually(lambda: server.metric('engine_kv_blocks{state="used"}') == 0)
+        assert_alike(server.complete(PROMPT), cold)
+
+
 def test_ranks_outlast_a_frozen_store_and_preemption(checkpoint, store):
     prompts = [make_ids(400, seed=seed)[0].tolist() for seed in range(4)]
     with serve(checkpoint, 2, "--store", store.socket, "--store-timeout-ms", 1000) as server:
@@ -150,16 +169,18 @@ def test_ranks_outlast_a_frozen_store_and_preemption(checkpoint, store):
     ],
 )
 def test_a_dead_rank_ends_the_engine(fate, is_busy, words, checkpoint, device):
+    timeout_ms = 3000 if fate == signal.SIGSTOP else DEADLINE_S * 1000
     with (
-        serve(checkpoint, 2, "--rank-timeout-ms", 3000, device=device) as server,
+        serve(checkpoint, 2, "--rank-timeout-ms", timeout_ms, device=device) as server,
         ThreadPoolExecutor(1) as pool,
     ):
         (rank,) = followers(server)
         if is_busy:
             os.kill(rank, signal.SIGSTOP)
             asked = pool.submit(server.request, "/v1/completions", {"prompt": PROMPT})
-            eventually(lambda: server.metric("engine_steps_total") > 0)
-        os.kill(rank, fate)
+        if fate == signal.SIGKILL:
+            eventually(lambda: not is_busy or server.metric("engine_steps_total") > 0)
+            os.kill(rank, fate)
         if is_busy:
             assert asked.result()[0] == 500
         assert server.process.wait(DEADLINE_S) == 1

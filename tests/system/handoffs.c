@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "tests/support/handoffs.h"
 
 enum {
@@ -201,6 +202,11 @@ static void gives_wait_in_turn_for_the_budget(void **state)
     brief.timeout_ms = 500;
     kvf_handoff *impatient = give_on(PREFILL, brief);
     assert_status(kvf_handoff_wait(impatient), KVF_TIMEOUT);
+    kvf_handoff_params hasty = handoff_of(text_on(3));
+    hasty.flags = KVF_HANDOFF_NO_WAIT;
+    kvf_handoff *refused = give_on(PREFILL, hasty);
+    assert_error(kvf_handoff_wait(refused), KVF_BUSY, "--handoff-ram");
+    kvf_handoff_free(refused);
     expect_take(first, KVF_OK);
     await_stat(PREFILL, "leases", NULL, 3);
     assert_status(kvf_handoff_poll(large, NULL), KVF_PENDING);
@@ -235,6 +241,64 @@ static void a_take_that_waits_for_its_budget_keeps_the_lease_alive(void **state)
     end_pair(ahead);
     assert_ok(kvf_handoff_wait(take));
     kvf_handoff_free(take);
+}
+
+static void a_take_that_nobody_looks_after_ends_its_lease_in_time(void **state)
+{
+    start_both(FLAGS("--handoff-ram", "1K"));
+    struct text *texts[] = {text_on(0), text_on(1)};
+    struct pair ahead = start_pair(texts[0], PREFILL, DECODE);
+    store_text(ranks[PREFILL], texts[0]);
+    assert_ok(kvf_handoff_wait(ahead.take));
+    kvf_handoff_params params = handoff_of(texts[1]);
+    prefill(texts[1], params);
+    params.timeout_ms = 500;
+    kvf_handoff *take = take_on(DECODE, PREFILL, params);
+    await_stat(PREFILL, "ended_leases", "released", 2);
+    assert_error(kvf_handoff_wait(take), KVF_TIMEOUT, "--handoff-ram");
+    kvf_handoff_free(take);
+    end_pair(ahead);
+}
+
+static void an_early_take_waits_longer_for_a_giver_at_work_but_not_for_ever(void **state)
+{
+    start_small();
+    kvf_handoff_params params = handoff_of(text_on(0));
+    kvf_handoff *give = give_on(PREFILL, params);
+    assert_ok(kvf_handoff_wait(give));
+    params.flags = KVF_HANDOFF_EARLY;
+    params.timeout_ms = 300;
+    uint64_t start_ns = clock_now_ns();
+    expect_take(params, KVF_TIMEOUT);
+    assert_true(clock_now_ns() - start_ns >= 10 * NS_PER_MS * params.timeout_ms);
+    kvf_handoff_free(give);
+}
+
+static void a_take_of_other_kv_says_so_and_moves_nothing(void **state)
+{
+    start_small();
+    struct text *text = text_on(0);
+    kvf_handoff_params params = handoff_of(text);
+    prefill(text, params);
+    params.prompt = text_on(1)->prompt;
+    kvf_handoff *take = take_on(DECODE, PREFILL, params);
+    assert_error(kvf_handoff_wait(take), KVF_MISS, "the two engines differ");
+    assert_int_equal(stat_of("peer_read_bytes", NULL), 0);
+    kvf_handoff_free(take);
+}
+
+static void a_prompt_that_would_fill_the_ram_is_left_under_its_lease(void **state)
+{
+    start_small();
+    struct text *text = make_text(model, (struct text){.length = 4 * LENGTH});
+    kvf_handoff_params params = handoff_of(text);
+    prefill(text_on(0), params);
+    kvf_handoff *take = take_on(DECODE, PREFILL, params);
+    assert_error(kvf_handoff_wait(take), KVF_NO_MEMORY, "too large");
+    assert_int_equal(stat_of("chunks", NULL), 0);
+    await_stat(PREFILL, "leases", NULL, 1);
+    kvf_handoff_free(take);
+    await_stat(PREFILL, "ended_leases", "released", 1);
 }
 
 static void a_store_that_is_told_to_stop_serves_its_leases_first(void **state)
@@ -405,6 +469,10 @@ int main(int count, char **arguments)
         NODES_TEST(a_decode_that_comes_after_the_lease_gets_the_right_bytes_or_a_miss),
         NODES_TEST(gives_wait_in_turn_for_the_budget),
         NODES_TEST(a_take_that_waits_for_its_budget_keeps_the_lease_alive),
+        NODES_TEST(a_take_that_nobody_looks_after_ends_its_lease_in_time),
+        NODES_TEST(an_early_take_waits_longer_for_a_giver_at_work_but_not_for_ever),
+        NODES_TEST(a_take_of_other_kv_says_so_and_moves_nothing),
+        NODES_TEST(a_prompt_that_would_fill_the_ram_is_left_under_its_lease),
         NODES_TEST(a_store_that_is_told_to_stop_serves_its_leases_first),
         ON_BOTH_TRANSPORTS(the_prefill_node_may_be_killed_at_any_stage),
         NODES_TEST(a_take_ends_when_either_store_is_frozen),

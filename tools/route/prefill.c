@@ -91,7 +91,8 @@ static void attempt(struct prefill *prefill)
     router->retry_count += prefill->tried.count > 1;
     // vLLM has one lease for a whole batch, so a decode that came early would miss the rest.
     bool tells_early = *replica->node && !params->bodies->is_batch;
-    prefill->told = (struct handoff){tells_early ? HANDOFF_TAKE : HANDOFF_NONE, id, true, ""};
+    prefill->told = (struct handoff){
+        .role = tells_early ? HANDOFF_TAKE : HANDOFF_NONE, .id = id, .is_early = true};
     memcpy(prefill->told.node, replica->node, sizeof replica->node);
     set_handoff(prefill, tells_early ? handoff_to_json(&prefill->told) : NULL);
 }
@@ -110,8 +111,10 @@ static bool take_answer(struct prefill *prefill)
     bool was_right =
         told->role != HANDOFF_NONE && given.id == told->id && strcmp(given.node, told->node) == 0;
     // An engine that ignores our id could not be met early.
-    snprintf(prefill->replica->node, sizeof prefill->replica->node, "%s",
-             given.id == told->id ? given.node : "");
+    if (given.id != 0) {
+        snprintf(prefill->replica->node, sizeof prefill->replica->node, "%s",
+                 given.id == told->id ? given.node : "");
+    }
     if (json_is_object(params)) {
         end_attempt(prefill);
         prefill->params.router->prefill_counts[was_right ? PREFILL_OVERLAPPED : PREFILL_IN_TURN]++;

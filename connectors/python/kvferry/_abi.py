@@ -31,6 +31,7 @@ KVF_LOOKUP_LOCAL = 1 << 0
 KVF_TRANSFER_UNORDERED = 1 << 0
 KVF_TRANSFER_WAIT_FOR_ROOM = 1 << 1
 KVF_HANDOFF_EARLY = 1 << 0
+KVF_HANDOFF_NO_WAIT = 1 << 1
 
 kvf_log_handler = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 

@@ -28,7 +28,8 @@ class Handoff(Resource):
 
     With the giver's `node` it takes the prompt, bringing the chunks here as they are stored; look
     up and load as usual. `handoff_id` is random and never used again. An `early` take may come
-    before the give. Closing either ends the lease, unless it is a finished give.
+    before the give, and a give with `no_wait` is BUSY if the store has no room at once. Closing
+    either ends the lease, unless it is a finished give.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Handoff(Resource):
         *,
         node: str | None = None,
         early: bool = False,
+        no_wait: bool = False,
         end_token: int | None = None,
         timeout_ms: int | None = None,
     ) -> None:
@@ -52,7 +54,7 @@ class Handoff(Resource):
                 end_token=unsigned("end_token", end_token),
                 timeout_ms=unsigned("timeout_ms", timeout_ms),
                 node=text("node", node),
-                flags=_abi.KVF_HANDOFF_EARLY if early else 0,
+                flags=_abi.KVF_HANDOFF_EARLY * early | _abi.KVF_HANDOFF_NO_WAIT * no_wait,
             )
             check(start(connection, params, pointer))
             free = library().kvf_handoff_free

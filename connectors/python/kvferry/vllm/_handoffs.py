@@ -67,6 +67,7 @@ class Handoffs:
         self._storing: dict[Sequence, _Entry] = {}  # gives whose requests have ended
         self._recomputing: dict[str, Any] = {}
         self._next_complaint = 0.0
+        self._node = ""
 
     def begin(self, request: Any, sequence: Sequence | None, *, stores: bool, loads: bool) -> None:
         params = request.kv_transfer_params
@@ -156,14 +157,20 @@ class Handoffs:
             return None
         params: dict[str, Any] = {"do_remote_decode": False, "do_remote_prefill": True}
         has_prefilled = entry.gives and request.num_output_tokens > 0
-        if not (has_prefilled and sequence and entry.state.status is Status.OK):
-            if has_prefilled and entry.state.status is not Status.MISS:
-                self._complain("prefilled without a lease, since %s", entry.state.cause)
+        self._node = entry.state.node or self._node
+        if has_prefilled and sequence and entry.state.status is Status.OK:
+            self._storing[sequence] = entry
+            self.note_job(sequence)
+        else:
             entry.close()
-            return params if has_prefilled else None
-        self._storing[sequence] = entry
-        self.note_job(sequence)
-        host, _, port = entry.state.node.rpartition(":")
+            if not has_prefilled:
+                return None
+            if entry.state.status is not Status.MISS:  # which says that the taker needs no lease
+                self._complain("prefilled without a lease, since %s", entry.state.cause)
+                return params
+        if not (entry.id and self._node):
+            return params
+        host, _, port = self._node.rpartition(":")
         return params | {
             _ID_FIELD: f"{entry.id:016x}",
             "remote_engine_id": "kvferry",
