@@ -99,6 +99,7 @@ struct take_plan handoff_plan_restore(struct handoff_entry *entry)
         .is_taken = true,
         .is_local = status == KVF_OK || status == KVF_PENDING,
         .is_last = status != KVF_PENDING,
+        .is_pulling = status == KVF_PENDING && strcmp(state.node, entry->asked.node) != 0,
         .peer_tokens = state.peer_tokens - MIN(state.peer_tokens, entry->sequence->cached.peer),
     };
 }
@@ -118,7 +119,8 @@ void handoff_end_restore(struct handoffs *handoffs, struct handoff_entry *entry,
     const struct sequence *sequence = entry->sequence;
     uint32_t end = MAX(restored->end_token, sequence->planned_count);
     uint32_t from_ram = end - sequence->planned_count - restored->peer_count - restored->disk_count;
-    restored->peer_count += MIN(plan.peer_tokens, from_ram);
+    uint32_t unannounced = plan.is_pulling ? end - MIN(end, entry->planned_tokens) : 0;
+    restored->peer_count += MIN(plan.peer_tokens + unannounced, from_ram);
     if (sequence->state == SEQUENCE_ENDED) {
         return;
     }

@@ -21,6 +21,7 @@ struct take_plan {
     bool is_taken; // so all that is found is loaded, however little
     bool is_local; // the other nodes have nothing to add
     bool is_last;
+    bool is_pulling; // so the lookup may find more of the peer's chunks than have been announced
     uint32_t peer_tokens; // that have come, and that no earlier restore has loaded
 };
 

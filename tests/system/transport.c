@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <glob.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -39,6 +40,25 @@ static void messages_arrive_whole_and_in_order(void **state)
         assert_int_equal((uintptr_t)echo.message % 8, 0);
         assert_true(memcmp(echo.message, rig.pattern + i, sizes[i]) == 0);
     }
+}
+
+static void count_warning(void *count, kvf_log_level level, const char *line)
+{
+    fprintf(stderr, "%s\n", line);
+    *(atomic_int *)count += level == KVF_LOG_WARNING;
+}
+
+// UCX only warns of a setting that it does not know, and then runs several times slower.
+static void the_library_takes_every_setting(void **state)
+{
+    static atomic_int warning_count;
+    struct peer *peer = peer_start(rig.params);
+    warning_count = 0;
+    kvf_log_set_handler(count_warning, &warning_count);
+    open_own(rig.params);
+    expect_read(link_up(peer->address.text), &some, 1);
+    kvf_log_set_handler(NULL, NULL);
+    assert_int_equal(warning_count, 0);
 }
 
 static void expect_read_status(link_id link, struct transport_piece piece, kvf_status status)
@@ -285,6 +305,7 @@ static int test_lane(const char *name, struct transport_params *lane)
 {
     const struct CMUnitTest tests[] = {
         ON_LANE(messages_arrive_whole_and_in_order),
+        ON_LANE(the_library_takes_every_setting),
         ON_LANE(reads_bring_their_pieces_and_nothing_else),
         ON_LANE(several_reads_share_several_cards),
         ON_LANE(a_frozen_peer_is_dropped_and_writes_nothing_late),

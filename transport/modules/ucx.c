@@ -109,12 +109,12 @@ static const struct setting {
 
 static kvf_status configure(ucp_config_t *config, const struct card *card)
 {
-    // Before 1.15 a transport's setting goes by its name alone.
+    // Before 1.17 a transport's setting goes by its name alone.
     unsigned major = 0;
     unsigned minor = 0;
     unsigned release = 0;
     ucp_get_version(&major, &minor, &release);
-    bool takes_prefix = major > 1 || minor >= 15;
+    bool takes_prefix = major > 1 || minor >= 17;
     for (const struct setting *at = settings; at < settings + COUNT_OF(settings); at++) {
         char variable[64];
         snprintf(variable, sizeof variable, "UCX_%s%s", at->prefix, at->name);
