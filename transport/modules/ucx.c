@@ -127,6 +127,8 @@ static kvf_status configure(ucp_config_t *config, const struct card *card)
     return check(ucp_config_modify(config, "NET_DEVICES", device), "take the device");
 }
 
+// Also where nothing needs it: since 1.16, UCX crashes if it has no cache of registrations and must
+// cancel a transfer whose memory it has registered by itself.
 static kvf_status register_memory(struct rail *rail)
 {
     ucp_mem_map_params_t params = {
@@ -140,6 +142,9 @@ static kvf_status register_memory(struct rail *rail)
     };
     TRY(check(ucp_mem_map(rail->context, &params, &rail->memory),
               "register the pool (is `ulimit -l` as large?)"));
+    if (!rail->params.acts_as_rdma) {
+        return KVF_OK;
+    }
     return check(ucp_rkey_pack(rail->context, rail->memory, &rail->key, &rail->key_bytes),
                  "make a memory key");
 }
@@ -165,7 +170,7 @@ static kvf_status open_rail(const struct rail_params *params, struct rail **resu
         status = check(ucp_init(&wishes, config, &rail->context), "start");
     }
     ucp_config_release(config);
-    return status == KVF_OK && params->acts_as_rdma ? register_memory(rail) : status;
+    return status == KVF_OK ? register_memory(rail) : status;
 }
 
 static void close_rail(struct rail *rail)
@@ -251,10 +256,18 @@ static kvf_status track(struct channel *channel, ucs_status_ptr_t handle, struct
     return KVF_OK;
 }
 
+static ucp_request_param_t in_pool(const struct channel *channel)
+{
+    return (ucp_request_param_t){
+        .op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH,
+        .memory_type = UCS_MEMORY_TYPE_HOST,
+        .memh = channel->rail->memory,
+    };
+}
+
 static kvf_status read_slice(struct channel *channel, struct slice *slice)
 {
-    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                                  .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucp_request_param_t params = in_pool(channel);
     if (!channel->peer_key) {
         params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         return track(channel,
@@ -262,8 +275,6 @@ static kvf_status read_slice(struct channel *channel, struct slice *slice)
                                       slice->number, UINT64_MAX, &params),
                      slice);
     }
-    params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
-    params.memh = channel->rail->memory;
     return track(channel,
                  ucp_get_nbx(channel->endpoint, slice->local, slice->size_bytes,
                              channel->peer_memory_address + slice->remote_offset, channel->peer_key,
@@ -313,8 +324,7 @@ static kvf_status serve_slice(struct channel *channel, const struct slice *slice
         host->set_error("more than %d slices were asked for at once", MAX_REQUESTS);
         return KVF_INVALID;
     }
-    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                                  .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucp_request_param_t params = in_pool(channel);
     return track(channel,
                  ucp_tag_send_nbx(channel->endpoint, slice->local, slice->size_bytes, slice->number,
                                   &params),
