@@ -19,6 +19,9 @@
 
 __attribute__((noreturn)) void assertion_failed(const char *condition, const char *file, int line);
 
+// For a bit-field.
+#define LOW_BITS(value, count) ((value) & (((uint64_t)1 << (count)) - 1))
+
 static inline uint64_t divide_up(uint64_t value, uint64_t divisor)
 {
     return (value + divisor - 1) / divisor;

@@ -1,6 +1,7 @@
 #include "kvstore/config.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/log.h"
 #include "base/machine.h"
@@ -29,6 +30,11 @@ const struct flag store_flags[] = {
      "the RAM tier (default: 8GiB, or a quarter of memory if less)"},
     {"disk", OPTION_LIST, FIELD(disks), "DIR", "a directory for the disk tier; one for each drive"},
     {"disk-size", OPTION_SIZE, FIELD(disk_bytes), "SIZE", "the disk tier, over all its drives"},
+    {"disk-writes-per-day", OPTION_SIZE, FIELD(daily_write_bytes), "SIZE",
+     "spare the drives: write no more, over all of them (default: no limit)"},
+    {"eviction", OPTION_TEXT, FIELD(eviction), "NAME", "learned or lru (default: learned)"},
+    {"quota", OPTION_LIST, FIELD(quota_items), "TENANT=N%",
+     "evict this tenant's chunks first while it has more of a tier"},
     {"handoff-ram", OPTION_SIZE, FIELD(handoff_bytes), "SIZE",
      "that prefill/decode may hold, each way (default: half of --ram)"},
     {"metrics", OPTION_TEXT, FIELD(metrics_address), "HOST:PORT", "serve /metrics and /health"},
@@ -108,6 +114,15 @@ static kvf_status check_disks(const struct store_config *config)
     return KVF_OK;
 }
 
+static kvf_status check_eviction(struct store_config *config)
+{
+    config->learns = !config->eviction || strcmp(config->eviction, "learned") == 0;
+    if (!config->learns && strcmp(config->eviction, "lru") != 0) {
+        return FAIL(KVF_INVALID, "--eviction is '%s': choose learned or lru", config->eviction);
+    }
+    return quotas_read(&config->quota_items, &config->quotas);
+}
+
 static kvf_status check_cluster(const struct cluster_config *config)
 {
     if (!config->listen_address && (config->peers || config->etcd_urls || config->own_address)) {
@@ -147,6 +162,7 @@ kvf_status store_config_read(const char *const *arguments, const char *socket_pa
     }
     TRY(check_ram(config));
     TRY(check_disks(config));
+    TRY(check_eviction(config));
     TRY(check_cluster(&config->cluster));
     return config->log_level ? log_set_level(config->log_level) : KVF_OK;
 }
@@ -155,4 +171,6 @@ void store_config_free(struct store_config *config)
 {
     free(config->disks.storage);
     config->disks = (struct text_list){0};
+    free(config->quota_items.storage);
+    config->quota_items = (struct text_list){0};
 }

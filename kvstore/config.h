@@ -3,6 +3,7 @@
 #define KVFERRY_KVSTORE_CONFIG_H
 
 #include "base/options.h"
+#include "kvstore/eviction/quotas.h"
 
 struct cluster_config {
     const char *listen_address; // NULL on a node that is in no cluster
@@ -30,7 +31,12 @@ struct store_config {
     uint64_t ram_bytes;
     uint64_t handoff_bytes;
     struct text_list disks;
-    uint64_t disk_bytes; // over all drives
+    uint64_t disk_bytes;        // over all drives
+    uint64_t daily_write_bytes; // likewise; 0 for no limit
+    const char *eviction;
+    bool learns; // from `eviction`
+    struct text_list quota_items;
+    struct quotas quotas;
     uint64_t flush_timeout_ms;
     uint64_t stall_timeout_ms;
     bool discard_unknown_format;

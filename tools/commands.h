@@ -22,6 +22,7 @@ extern const struct command stat_command;
 extern const struct command purge_command;
 extern const struct command check_command;
 extern const struct command doctor_command;
+extern const struct command replay_command;
 extern const struct command bench_command;
 
 #endif

@@ -12,8 +12,8 @@ enum {
 };
 
 static const struct command *const commands[] = {
-    &serve_command, &route_command, &store_command,  &stat_command,
-    &purge_command, &check_command, &doctor_command, &bench_command,
+    &serve_command, &route_command,  &store_command,  &stat_command,  &purge_command,
+    &check_command, &doctor_command, &replay_command, &bench_command,
 };
 
 static void print_overview(FILE *out)

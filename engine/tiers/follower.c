@@ -68,6 +68,7 @@ static void take_order(struct follower *follower)
     }
     struct errand *errand;
     LIST_FOREACH(errand, &follower->errands, link) {
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not follow LIST_REMOVE to the head
         if (errand->outcome.id == order.id && errand->op) {
             kvf_op_cancel(errand->op);
         }

@@ -109,8 +109,7 @@ kvf_status fetch_admit(struct store *store, struct ticket *ticket)
     }
     struct chunk **chunks = ticket->chunks.data;
     for (uint32_t i = 0; i < request->run_count; i++) {
-        chunks[i]->last_use = ++store->use_clock;
-        chunks[i]->superseded = false;
+        residency_use(store, chunks[i], runs[i].counted_tokens > 0);
         disk_enqueue(store, chunks[i], false); // in case the disk has evicted it or missed it
         residency_refresh(store, chunks[i]);
     }

@@ -79,11 +79,11 @@ bool index_has_room(const struct index *index, uint64_t chunk_count, uint64_t sh
 
 void index_list_runs(const struct chunk *chunk, uint32_t groups, struct buffer *runs)
 {
-    for (uint16_t group = 0; group < MAX_GROUPS; group++) {
+    for (uint32_t group = 0; group < MAX_GROUPS; group++) {
         if ((groups & chunk->covered) >> group & 1) {
             const struct group_shape *shape = &chunk->space->shape.groups[group];
             struct shard_run run = {.key = chunk->key,
-                                    .group = group,
+                                    .group = (uint16_t)group,
                                     .head_count = shape->head_count,
                                     .layer_count = shape->layer_count,
                                     .token_count = chunk->token_count,

@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "kvstore/core/arena.h"
 #include "kvstore/core/catalog.h"
+#include "kvstore/eviction/kinds.h"
 
 enum shard_flag {
     SHARD_FILLING = 1 << 0, // a client is writing its RAM
@@ -37,7 +38,7 @@ struct chunk {
     kvf_digest key;
     struct origin origin;
     struct space *space;
-    uint64_t last_use;
+    struct usage usage;
     TAILQ_ENTRY(chunk) write_link;
     uint64_t queued_ns; // when it joined the write queue; 0 outside it
     uint32_t next_in_bucket;
@@ -58,9 +59,11 @@ struct chunk {
     bool in_tier[TIERS];  // some shard has room there
     bool whole_in[TIERS]; // every shard can be read from there
 
-    bool superseded;
-    bool is_copy;     // another node keeps it
-    bool awaits_disk; // must not leave RAM while it is queued for writing
+    uint8_t party; // by its tenant's quota
+    bool superseded : 1;
+    bool is_copy : 1;      // another node keeps it
+    bool was_declined : 1; // by the disk, when it was last offered
+    bool awaits_disk : 1;  // must not leave RAM while it is queued for writing
 };
 
 struct tail {

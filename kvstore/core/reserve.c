@@ -143,7 +143,7 @@ static kvf_status reserve_run(struct store *store, struct ticket *ticket, struct
     }
     if (!chunk->space) {
         index_attach(&store->index, chunk, space, &item->parent, item->run.token_count);
-        chunk->origin = request->origin;
+        residency_adopt(store, chunk, request->origin);
         chunk->anchor = item->run.anchor;
         chunk->is_copy = true;
     }
@@ -159,8 +159,7 @@ static kvf_status reserve_run(struct store *store, struct ticket *ticket, struct
     for (uint16_t i = 0; i < item->run.head_count && status == KVF_OK; i++) {
         status = reserve_head(store, ticket, chunk, item, (uint16_t)(item->run.first_head + i));
     }
-    chunk->last_use = ++store->use_clock;
-    chunk->superseded = false;
+    residency_use(store, chunk, false);
     residency_refresh(store, chunk);
     residency_unpin(store, parent);
     return status;
@@ -214,6 +213,10 @@ static void publish(struct store *store, struct ticket *ticket, const kvf_digest
     const struct fetch_request *request = ticket->body.data;
     struct chunk **chunks = ticket->chunks.data;
     for (size_t i = 0; i < BUFFER_COUNT(ticket->chunks, struct chunk *); i++) {
+        // The first rank to bring a chunk counts. What the store fetches counts when it is loaded.
+        if (ticket->session->kind == SESSION_CLIENT && chunks[i]->usage.kind == KIND_UNKNOWN) {
+            residency_use(store, chunks[i], true);
+        }
         disk_enqueue(store, chunks[i], request->waits_for_disk);
     }
     struct chunk *tail = index_find(&store->index, superseded_key);

@@ -1,5 +1,7 @@
 #include "kvstore/core/residency.h"
 
+#include <string.h>
+
 #include "base/util.h"
 #include "kvstore/peers/cluster.h"
 
@@ -13,8 +15,10 @@ static enum eviction_rank rank_in(const struct chunk *chunk, enum tier tier)
     enum tier other = tier == TIER_RAM ? TIER_DISK : TIER_RAM;
     bool backed_by_disk = tier == TIER_RAM && chunk->whole_in[TIER_DISK];
     bool unwritten = tier == TIER_RAM && chunk->awaits_disk;
-    if (!chunk->in_tier[tier] || chunk->pins > 0 || unwritten ||
-        (chunk->holds > 0 && !backed_by_disk)) {
+    if (!chunk->in_tier[tier]) {
+        return RANK_ABSENT;
+    }
+    if (chunk->pins > 0 || unwritten || (chunk->holds > 0 && !backed_by_disk)) {
         return RANK_KEPT;
     }
     // Its children are of use without it, and it must not crowd out what only this node has.
@@ -40,8 +44,37 @@ static void update_ranks(struct store *store, const struct chunk *chunk)
 {
     uint32_t id = index_chunk_id(&store->index, chunk);
     for (enum tier tier = 0; tier < TIERS; tier++) {
-        policy_update(&store->policies[tier], id, rank_in(chunk, tier), chunk->last_use);
+        policy_update(&store->policies[tier], id,
+                      (struct candidacy){rank_in(chunk, tier), chunk->usage, chunk->party});
     }
+}
+
+void residency_adopt(struct store *store, struct chunk *chunk, struct origin origin)
+{
+    chunk->origin = origin;
+    chunk->party = quotas_party_of(&store->quotas, origin.tenant);
+    chunk->usage = (struct usage){0};
+}
+
+void residency_use(struct store *store, struct chunk *chunk, bool counts)
+{
+    chunk->usage = usage_at(chunk->usage, store->reuse.now);
+    chunk->superseded = false;
+    if (counts) {
+        uint64_t hash = 0;
+        memcpy(&hash, &chunk->key, sizeof hash);
+        const struct chunk *parent = index_chunk(&store->index, chunk->parent);
+        chunk->usage = reuse_note(&store->reuse, hash,
+                                  parent && parent->space ? parent->usage : (struct usage){0},
+                                  store->index.chunks.count);
+    }
+}
+
+void residency_count(struct store *store, const struct chunk *chunk, const struct shard *shard,
+                     enum tier tier)
+{
+    chunk->space->pages[tier] += shard->page_count;
+    store->party_pages[tier][chunk->party] += shard->page_count;
 }
 
 void residency_free(struct store *store, struct chunk *chunk, struct shard *shard, enum tier tier)
@@ -55,6 +88,7 @@ void residency_free(struct store *store, struct chunk *chunk, struct shard *shar
         disk_free_shard(&store->disk, shard);
     }
     chunk->space->pages[tier] -= shard->page_count;
+    store->party_pages[tier][chunk->party] -= shard->page_count;
     shard->flags &= (uint8_t)~has_room_flags[tier];
     if (!(shard->flags & SHARD_READABLE)) {
         shard->flags |= SHARD_DEAD;
@@ -144,9 +178,21 @@ void residency_unpin(struct store *store, struct chunk *chunk)
     residency_refresh(store, chunk);
 }
 
+struct chunk *residency_victim(struct store *store, enum tier tier)
+{
+    struct policy *policy = &store->policies[tier];
+    uint32_t id = 0;
+    if (store->quotas.count > 0) {
+        uint64_t tier_pages = store_occupancy(store).capacity_bytes[tier] / PAGE_BYTES;
+        id = policy_victim(
+            policy, quotas_exceeded(&store->quotas, store->party_pages[tier], tier_pages), 0);
+    }
+    return index_chunk(&store->index, id != 0 ? id : policy_victim(policy, ALL_PARTIES, 0));
+}
+
 bool residency_evict(struct store *store, enum tier tier)
 {
-    struct chunk *victim = index_chunk(&store->index, policy_victim(&store->policies[tier]));
+    struct chunk *victim = residency_victim(store, tier);
     if (!victim) {
         return false;
     }
@@ -171,7 +217,7 @@ bool residency_take_ram(struct store *store, struct chunk *chunk, struct shard *
             return false;
         }
     }
-    chunk->space->pages[TIER_RAM] += shard->page_count;
+    residency_count(store, chunk, shard, TIER_RAM);
     return true;
 }
 

@@ -15,8 +15,11 @@ static kvf_status open_parts(struct store *store, const struct store_config *con
     tickets_open(&store->tickets);
     TRY(disk_tier_claim(&store->disk, config));
     TRY(index_open(&store->index, (config->ram_bytes + config->disk_bytes) / PAGE_BYTES));
+    TRY(reuse_open(&store->reuse, config->learns));
+    store->quotas = config->quotas;
     for (size_t tier = 0; tier < TIERS; tier++) {
-        TRY(policy_open(&store->policies[tier], store->index.chunks.capacity));
+        TRY(policy_open(&store->policies[tier], &store->reuse, store->index.chunks.capacity,
+                        store->quotas.count + 1));
     }
     TRY(disk_tier_open(store, config, wakeup_fd));
     TRY(pool_open(&store->pool, config->ram_bytes));
@@ -56,6 +59,7 @@ void store_close(struct store *store)
     for (size_t tier = 0; tier < TIERS; tier++) {
         policy_close(&store->policies[tier]);
     }
+    reuse_close(&store->reuse);
     index_close(&store->index);
     catalog_clear(&store->catalog);
     buffer_free(&store->purges.sorted);

@@ -7,12 +7,12 @@
 #include "kvstore/config.h"
 #include "kvstore/core/holds.h"
 #include "kvstore/core/index.h"
-#include "kvstore/core/policy.h"
 #include "kvstore/core/pool.h"
 #include "kvstore/core/purge_rules.h"
 #include "kvstore/core/tickets.h"
 #include "kvstore/core/watchers.h"
 #include "kvstore/disk/tier.h"
+#include "kvstore/eviction/policy.h"
 #include "kvstore/handoff/handoffs.h"
 #include "kvstore/wire.h"
 
@@ -68,6 +68,7 @@ struct counters {
     uint64_t misses[MISS_REASONS];
     uint64_t dropped_stores[DROP_REASONS];
     uint64_t unwritten_chunks;
+    uint64_t declined_chunks;
     uint64_t checksum_failures;
     uint64_t disk_errors;
     uint64_t purged_chunks;
@@ -109,7 +110,6 @@ struct session {
 struct store {
     uint64_t epoch;
     uint64_t started_ns;
-    uint64_t use_clock;      // orders the uses of chunks
     uint64_t original_pages; // ever stored, copies apart
     uint32_t session_count;
     uint32_t engine_count; // the clients that have the pool
@@ -117,7 +117,10 @@ struct store {
     struct pool pool;
     struct index index;
     struct catalog catalog;
+    struct reuse reuse;
     struct policy policies[TIERS];
+    struct quotas quotas;
+    uint64_t party_pages[TIERS][MAX_LIST_ITEMS + 1];
     struct purge_rules purges;
     struct tickets tickets;
     struct holds holds;

@@ -9,6 +9,10 @@
 #include "base/status.h"
 #include "kvstore/core/residency.h"
 
+// A damaged record must not run the clock out of its bits.
+#define LATEST_RECOVERED_USE ((uint64_t)1 << 45)
+#define ORDER_SPANS (1U << 16)
+
 struct recovery {
     struct store *store;
     struct drive *drive;
@@ -114,7 +118,7 @@ static void add_shards(struct recovery *recovery, struct chunk *chunk,
         };
         index_add_shard(&recovery->store->index, chunk, shard);
         recovery->next_page += shard.page_count;
-        chunk->space->pages[TIER_DISK] += shard.page_count;
+        residency_count(recovery->store, chunk, &shard, TIER_DISK);
     }
     recovery->drive->record_count++;
     recovery->drive->shard_count += record->shard_count;
@@ -137,7 +141,7 @@ static kvf_status recover_run(void *context, uint32_t first_page, const struct r
                               : NULL;
     if (chunk && !chunk->space) {
         index_attach(&store->index, chunk, space, &record->parent, record->token_count);
-        chunk->origin = record->origin;
+        residency_adopt(store, chunk, record->origin);
         chunk->anchor = record->anchor;
     }
     if (!chunk || chunk->space != space) {
@@ -146,8 +150,9 @@ static kvf_status recover_run(void *context, uint32_t first_page, const struct r
         return KVF_OK;
     }
     add_shards(recovery, chunk, record);
-    chunk->last_use = MAX(chunk->last_use, record->last_use);
-    store->use_clock = MAX(store->use_clock, record->last_use);
+    chunk->usage = usage_at(chunk->usage, MAX((uint64_t)chunk->usage.time,
+                                              MIN(record->last_use, LATEST_RECOVERED_USE)));
+    store->reuse.now = MAX(store->reuse.now, (uint64_t)chunk->usage.time);
     return KVF_OK;
 }
 
@@ -195,16 +200,30 @@ static kvf_status read_runs(struct store *store, struct drive *drive)
     return KVF_OK;
 }
 
-// Children first, for the most part: a parent that has one never enters the eviction order.
-static void rank_chunks(struct store *store)
+// The policy takes them in order of use. Counting into spans of time is near enough, and quick.
+static kvf_status rank_chunks(struct store *store)
 {
-    for (uint32_t id = store->index.chunks.next_unused - 1; id > 0; id--) {
-        struct chunk *chunk = index_chunk(&store->index, id);
+    uint32_t end_id = store->index.chunks.next_unused;
+    uint64_t span = store->reuse.now / MAX(end_id, ORDER_SPANS) + 1;
+    size_t span_count = store->reuse.now / span + 1;
+    uint32_t *firsts = calloc(span_count + end_id, sizeof *firsts);
+    TRY(firsts ? KVF_OK : FAIL_NO_MEMORY());
+    uint32_t *nexts = firsts + span_count;
+    for (uint32_t id = end_id - 1; id > 0; id--) {
+        const struct chunk *chunk = index_chunk(&store->index, id);
         if (chunk->space) {
-            residency_refresh(store, chunk);
+            nexts[id] = firsts[chunk->usage.time / span];
+            firsts[chunk->usage.time / span] = id;
         }
     }
+    for (size_t i = 0; i < span_count; i++) {
+        for (uint32_t id = firsts[i]; id != 0; id = nexts[id]) {
+            residency_refresh(store, index_chunk(&store->index, id));
+        }
+    }
+    free(firsts);
     store->has_unused_spaces = true;
+    return KVF_OK;
 }
 
 // A drive that was away during a purge learns of it from the others.
@@ -246,7 +265,8 @@ kvf_status disk_tier_open(struct store *store, const struct store_config *config
     for (uint32_t i = 0; i < disk->drive_count; i++) {
         TRY(read_runs(store, &disk->drives[i]));
     }
-    rank_chunks(store);
+    TRY(rank_chunks(store));
+    disk_limit_writes(&store->disk, config->daily_write_bytes);
     share_purges(store);
     return start_threads(disk, !config->no_io_uring, wakeup_fd);
 }

@@ -43,6 +43,9 @@ struct disk_tier {
     uint64_t queued_count;
     uint64_t write_due_ns;    // when the first of them has waited long enough for its other ranks
     TAILQ_HEAD(, job) writes; // in flight, oldest first
+    double allowed_bytes_per_ns; // 0 without a limit
+    double allowance_bytes;
+    uint64_t allowance_ns; // when that was reckoned
     uint64_t write_errors;
     uint64_t last_complaint_ns;
     LIST_HEAD(, barrier) barriers;
@@ -69,6 +72,14 @@ bool disk_requeue(struct store *store, struct chunk *chunk);
 void disk_dequeue(struct disk_tier *disk, struct chunk *chunk);
 void disk_start_writes(struct store *store, uint64_t now_ns);
 void disk_finish_write(struct store *store, struct drive *drive, const struct job *job);
+
+// ---- admission.c ----
+
+// 0 is no limit.
+void disk_limit_writes(struct disk_tier *disk, uint64_t daily_bytes);
+
+// Whether a chunk is worth the wear. `is_full` says that it would take another's room.
+bool disk_admits(struct store *store, const struct chunk *chunk, bool is_full, uint64_t now_ns);
 
 // ---- reads.c ----
 

@@ -106,6 +106,16 @@ static struct drive *drive_with_room(struct store *store, const struct chunk *ch
     return NULL;
 }
 
+static bool is_full(const struct store *store, const struct chunk *chunk)
+{
+    uint64_t pages = unwritten_pages(store, chunk);
+    bool has_any = false;
+    for (uint32_t i = 0; i < store->disk.drive_count; i++) {
+        has_any |= has_room(&store->disk.drives[i], pages);
+    }
+    return !has_any;
+}
+
 static bool take_room(struct store *store, struct drive *drive, struct chunk *chunk,
                       struct shard *shard)
 {
@@ -116,7 +126,8 @@ static bool take_room(struct store *store, struct drive *drive, struct chunk *ch
     }
     shard->drive = (uint8_t)(drive - store->disk.drives);
     shard->flags |= SHARD_WRITING;
-    chunk->space->pages[TIER_DISK] += shard->page_count;
+    residency_count(store, chunk, shard, TIER_DISK);
+    store->disk.allowance_bytes -= (double)shard->page_count * PAGE_BYTES;
     drive->shard_count++;
     return true;
 }
@@ -223,11 +234,13 @@ void disk_start_writes(struct store *store, uint64_t now_ns)
         ASSERT(parent != NULL);
         residency_pin(store, chunk);
         residency_pin(store, parent);
-        bool started = write_chunk(store, chunk, parent);
+        chunk->was_declined = !disk_admits(store, chunk, is_full(store, chunk), now_ns);
+        store->counters.declined_chunks += chunk->was_declined;
+        bool is_settled = chunk->was_declined || write_chunk(store, chunk, parent);
         // Chunks that are being written will be candidates for eviction when they are done.
-        bool tries_again = !started && writing_bytes(disk) > 0;
+        bool tries_again = !is_settled && writing_bytes(disk) > 0;
         if (!tries_again) {
-            store->counters.unwritten_chunks += !started;
+            store->counters.unwritten_chunks += !is_settled;
             disk_dequeue(disk, chunk);
         }
         residency_unpin(store, chunk);
@@ -253,7 +266,7 @@ static void record_run(struct store *store, struct drive *drive, const struct jo
         .namespace_id = space->shape.id,
         .origin = chunk->origin,
         .generation = store->purges.generation,
-        .last_use = chunk->last_use,
+        .last_use = chunk->usage.time,
         .first_page = (uint32_t)(job->file_offset / PAGE_BYTES),
         .anchor = chunk->anchor,
         .token_count = chunk->token_count,

@@ -55,7 +55,7 @@ static void gather(const struct store *store, const struct chunk *leaf, uint64_t
         }
         chunk = index_chunk(&store->index, chunk->parent);
     } while (chunk && chunk->space && chunk->covered && !chunk->is_copy && chunk->holds == 0 &&
-             chunk->child_count == 1 && chunk->last_use < leaf->last_use &&
+             chunk->child_count == 1 && chunk->usage.time <= leaf->usage.time &&
              offer->chunk_count < MAX_OFFERED_CHUNKS && offer->page_count < most_pages);
 }
 
@@ -77,7 +77,7 @@ static bool make_offer(struct store *store, enum tier tier, uint64_t most_pages)
 {
     struct cluster *cluster = store->cluster;
     const struct chunk *leaf =
-        index_chunk(&store->index, policy_first_from(&store->policies[tier], RANK_LEAF));
+        index_chunk(&store->index, policy_victim(&store->policies[tier], ALL_PARTIES, RANK_LEAF));
     struct peer *spare = leaf ? peer_for_anchor(cluster, leaf->anchor, true) : NULL;
     struct offer *offer = spare ? calloc(1, sizeof *offer) : NULL;
     if (!offer) {

@@ -229,7 +229,7 @@ static uint64_t allocated_bytes(const char *name)
 
 static void eight_clients_spill_constantly_within_one_budget(void **state)
 {
-    start_with(FLAGS("--ram", "1M", "--disk", world.disks[0].text, "--disk-size", "12M"));
+    start_with(FLAGS("--ram", "1M", "--disk", world.disks[0].text, "--disk-size", "9M"));
     static struct talker talkers[TALKERS];
     for (uint32_t i = 0; i < TALKERS; i++) {
         talkers[i] = (struct talker){
@@ -255,7 +255,7 @@ static void eight_clients_spill_constantly_within_one_budget(void **state)
     assert_int_equal(stat_of("checksum_failures", NULL), 0);
     assert_in_range(stat_of("used_bytes", "ram"), 1, MIB);
     assert_ok(kvf_client_flush(world.client, PATIENCE_MS));
-    assert_in_range(allocated_bytes("data") + allocated_bytes("index"), 1, 12 * MIB);
+    assert_in_range(allocated_bytes("data") + allocated_bytes("index"), 1, 9 * MIB);
     assert_nothing_is_pinned();
 
     // All room comes back.

@@ -1,13 +1,11 @@
 // The extent allocator and the eviction order, each against the plainest model of it.
 #include "kvstore/core/extents.h"
-#include "kvstore/core/policy.h"
 #include "tests/support/oracle.h"
 
 enum {
     PAGES = 1000,
     SLAB_PAGES = 300,
     ROUNDS = 30000,
-    CHUNKS = 200
 };
 
 // The start of the lowest hole that fits and begins at or after `from`, or -1.
@@ -69,35 +67,11 @@ static void extents_are_the_lowest_that_fit_within_a_slab(void **state)
     extents_close(&extents);
 }
 
-static void the_victim_has_the_lowest_rank_and_then_the_oldest_use(void **state)
-{
-    struct policy policy;
-    uint64_t order[CHUNKS + 1] = {0}; // 0 for a chunk that is no candidate
-    assert_ok(policy_open(&policy, CHUNKS));
-    for (uint64_t round = 1; round < ROUNDS; round++) {
-        uint32_t id = round % 3 == 0 && policy.count > 0 ? policy_victim(&policy)
-                                                         : 1 + (uint32_t)(mix_bits(round) % CHUNKS);
-        enum eviction_rank rank = (enum eviction_rank)(mix_bits(~round) % (RANK_KEPT + 1));
-        uint64_t last_use = mix_bits(round * 3) >> 8;
-        policy_update(&policy, id, rank, last_use);
-        order[id] = rank == RANK_KEPT ? 0 : (uint64_t)(rank + 1) << 56 | last_use;
-        uint32_t expected = 0;
-        for (uint32_t other = 1; other <= CHUNKS; other++) {
-            expected = order[other] != 0 && (expected == 0 || order[other] < order[expected])
-                           ? other
-                           : expected;
-        }
-        assert_int_equal(policy_victim(&policy), expected);
-    }
-    policy_close(&policy);
-}
-
 int main(int count, char **arguments)
 {
     begin_tests(count, arguments);
     const struct CMUnitTest tests[] = {
         TEST(extents_are_the_lowest_that_fit_within_a_slab),
-        TEST(the_victim_has_the_lowest_rank_and_then_the_oldest_use),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,6 @@
 // Stores that share over loopback: a load from a peer, a remote lookup, and a trace's hit rate.
 //
 // Each node is an embedded store in this process, with a transport of its own.
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +11,7 @@
 #include "base/status.h"
 #include "tools/bench/bench.h"
 #include "tools/commands/remote.h"
+#include "tools/replay/caches.h"
 
 enum {
     MAX_NODES = 16,
@@ -22,8 +22,6 @@ enum {
     LOOKUP_PROMPTS = 100,
     TRACE_NODES = 4,
     TRACE_NODE_BLOCKS = 4000,
-    TRACE_BLOCK_TOKENS = 512,
-    MAX_TRACE_BLOCKS = 4096, // in a request
     TINY_ENTRY_BYTES = 4,
 };
 
@@ -42,6 +40,7 @@ struct fleet {
     uint32_t entry_bytes;
     uint32_t chunk_tokens;
     uint32_t token_count; // that a node's pages hold
+    const struct trace *trace;
 
     kvf_namespace *space;
     int32_t *blocks;
@@ -254,57 +253,34 @@ static kvf_status measure_lookups(struct bench *bench, struct fleet *fleet, doub
     return KVF_OK;
 }
 
-// A block of the trace is a chunk of one token, its id.
+// A block of the trace is a chunk of one token, its number.
 static kvf_status replay_request(const struct fleet *fleet, const struct node *node,
-                                 const json_t *request, uint64_t *hit_blocks)
+                                 struct trace_request request, uint64_t *hit_blocks)
 {
-    const json_t *ids = json_object_get(request, "hash_ids");
-    uint64_t count = stat_number(request, "input_length", NULL) / TRACE_BLOCK_TOKENS;
-    if (!json_is_array(ids) || count > MIN(json_array_size(ids), MAX_TRACE_BLOCKS)) {
-        return FAIL(KVF_INVALID, "it needs an input_length, and hash_ids for at most %d blocks",
-                    MAX_TRACE_BLOCKS);
-    }
     kvf_prompt *prompt = NULL;
-    kvf_status status = kvf_prompt_create(fleet->space, NULL, &prompt);
-    for (size_t i = 0; i < count && status == KVF_OK; i++) {
-        status = kvf_prompt_append(
-            prompt, &(uint32_t){(uint32_t)json_integer_value(json_array_get(ids, i))}, 1);
-    }
+    TRY(kvf_prompt_create(fleet->space, NULL, &prompt));
+    kvf_status status = kvf_prompt_append(prompt, request.blocks, request.count);
     uint32_t hit = status == KVF_OK ? look_up(node, prompt) : 0;
     hit = hit > 0 && move(fleet, node, true, prompt, 0, hit) == KVF_OK ? hit : 0;
     *hit_blocks += hit;
-    status = status == KVF_OK && hit < count
-                 ? move(fleet, node, false, prompt, hit, (uint32_t)count)
-                 : status;
+    if (status == KVF_OK && hit < request.count) {
+        status = move(fleet, node, false, prompt, hit, request.count);
+    }
     kvf_prompt_free(prompt);
     return status;
 }
 
 static kvf_status measure_trace(struct bench *bench, struct fleet *fleet, double *percent)
 {
-    FILE *file = fopen(bench->trace_path, "re");
-    TRY(file ? KVF_OK
-             : FAIL(KVF_INVALID, "cannot open %s: %s", bench->trace_path, error_text(errno)));
+    (void)bench;
     uint64_t hit_blocks = 0;
-    uint64_t token_count = 0;
-    uint64_t number = 0;
-    char *line = NULL;
-    size_t capacity = 0;
-    kvf_status status = KVF_OK;
-    while (status == KVF_OK && getline(&line, &capacity, file) > 0) {
-        const struct node *node = &fleet->nodes[number++ % fleet->node_count];
-        json_t *request = json_loads(line, 0, NULL);
-        token_count += stat_number(request, "input_length", NULL);
-        status = line[strspn(line, " \t\r\n")] ? replay_request(fleet, node, request, &hit_blocks)
-                                               : KVF_OK;
-        json_decref(request);
+    for (size_t i = 0; i < trace_request_count(fleet->trace); i++) {
+        struct trace_request request = trace_request(fleet->trace, i);
+        const struct node *node = &fleet->nodes[i % fleet->node_count];
+        TRY(request.count > 0 ? replay_request(fleet, node, request, &hit_blocks) : KVF_OK);
     }
-    free(line);
-    fclose(file);
-    *percent = 100.0 * (double)(hit_blocks * TRACE_BLOCK_TOKENS) / (double)MAX(token_count, 1);
-    return status == KVF_OK ? KVF_OK
-                            : FAIL(status, "%s, line %ju: %s", bench->trace_path, (uintmax_t)number,
-                                   kvf_last_error());
+    *percent = 100 * trace_hit_rate(fleet->trace, hit_blocks);
+    return KVF_OK;
 }
 
 static kvf_status report_loads(struct bench *bench, const char *transport)
@@ -351,24 +327,42 @@ static kvf_status report_lookups(struct bench *bench, uint32_t node_count)
     return KVF_OK;
 }
 
-static kvf_status report_trace(struct bench *bench)
+static kvf_status run_trace(struct bench *bench, const struct trace *trace, uint32_t node_count,
+                            uint64_t node_blocks, double *percent)
 {
-    double percents[2] = {0};
-    for (size_t i = 0; i < 2; i++) {
-        uint32_t node_count = i == 0 ? TRACE_NODES : 1;
-        uint64_t page_count = TRACE_NODES * TRACE_NODE_BLOCKS / node_count + 1; // with the board
-        struct fleet fleet = {NULL,
-                              node_count,
-                              page_count * PAGE_BYTES,
-                              1,
-                              1,
-                              TINY_ENTRY_BYTES,
-                              1,
-                              .token_count = MAX_TRACE_BLOCKS};
-        TRY(with_fleet(bench, fleet, measure_trace, &percents[i]));
+    struct fleet fleet = {
+        .node_count = node_count,
+        .ram_bytes = (node_blocks + 1) * PAGE_BYTES, // with the board
+        .layer_count = 1,
+        .head_count = 1,
+        .entry_bytes = TINY_ENTRY_BYTES,
+        .chunk_tokens = 1,
+        .token_count = (uint32_t)round_up(trace->longest_count + 1, BLOCK_TOKENS),
+        .trace = trace,
+    };
+    return with_fleet(bench, fleet, measure_trace, percent);
+}
+
+static kvf_status report_trace(struct bench *bench, const struct trace *trace)
+{
+    double alone = 0;
+    for (uint64_t blocks = TRACE_NODE_BLOCKS / TRACE_NODES;
+         blocks <= TRACE_NODES * TRACE_NODE_BLOCKS; blocks *= TRACE_NODES) {
+        uint64_t hit_blocks = 0;
+        TRY(replay_online(trace, blocks, true, &hit_blocks));
+        TRY(run_trace(bench, trace, 1, blocks, &alone));
+        struct path name =
+            path_format("trace's hit rate, a store of %ju blocks", (uintmax_t)blocks);
+        bench_report(bench, (struct row){.name = name.text,
+                                         alone,
+                                         "%",
+                                         "its replay",
+                                         100 * trace_hit_rate(trace, hit_blocks)});
     }
-    bench_report(bench, (struct row){"trace's hit rate, 4 stores of 4,000 blocks", percents[0], "%",
-                                     "one of 16,000", percents[1], AT_LEAST, 0.9});
+    double together = 0;
+    TRY(run_trace(bench, trace, TRACE_NODES, TRACE_NODE_BLOCKS, &together));
+    bench_report(bench, (struct row){"trace's hit rate, 4 stores of 4,000 blocks", together, "%",
+                                     "one of 16,000", alone, AT_LEAST, 0.9});
     return KVF_OK;
 }
 
@@ -378,5 +372,12 @@ kvf_status bench_peers(struct bench *bench)
     TRY(report_loads(bench, "libfabric"));
     TRY(report_lookups(bench, 4));
     TRY(report_lookups(bench, MAX_NODES));
-    return bench->trace_path ? report_trace(bench) : KVF_OK;
+    if (!bench->trace_path) {
+        return KVF_OK;
+    }
+    struct trace trace;
+    kvf_status status = trace_read(bench->trace_path, TRACE_BLOCK_TOKENS, &trace);
+    status = status == KVF_OK ? report_trace(bench, &trace) : status;
+    trace_free(&trace);
+    return status;
 }

@@ -1,0 +1,36 @@
+// Learns how soon the chunks of each kind come back, and from that what one is worth at each age.
+//
+// The rate of return at an age is the returns seen at that age, over the time that chunks have
+// spent waiting at it. The worth is the most returns for each unit of time in the cache that
+// keeping the chunk can still give, over all choices of how long: its Gittins index.
+#ifndef KVFERRY_KVSTORE_EVICTION_FORECAST_H
+#define KVFERRY_KVSTORE_EVICTION_FORECAST_H
+
+#include "kvstore/eviction/kinds.h"
+
+enum {
+    AGES = 48 // two to each doubling
+};
+
+struct evidence {
+    double returns[AGES];
+    double waiting[AGES];
+};
+
+struct forecast {
+    struct evidence seen[KINDS];
+    float worth[KINDS][AGES + 1]; // at the start of each age
+};
+
+// With no evidence, all kinds are alike and the older is worth less.
+void forecast_open(struct forecast *forecast);
+
+void forecast_note_return(struct forecast *forecast, uint32_t kind, uint64_t age);
+void forecast_note_waiting(struct forecast *forecast, uint32_t kind, uint64_t age, double time);
+
+// Takes in what has been noted. Afterwards all evidence so far counts `kept` times as much.
+void forecast_revise(struct forecast *forecast, double kept);
+
+float forecast_worth(const struct forecast *forecast, uint32_t kind, uint64_t age);
+
+#endif

@@ -1,0 +1,54 @@
+#include "kvstore/eviction/kinds.h"
+
+#include "base/util.h"
+
+enum {
+    FIRST_NEW_FAMILY = 1,
+    FIRST_REUSED_FAMILY = FIRST_NEW_FAMILY + USE_STEPS,
+    SHORTEST_GAP_BITS = 6,
+};
+
+static uint32_t bit_length(uint64_t value)
+{
+    return value == 0 ? 0 : 64 - (uint32_t)__builtin_clzll(value);
+}
+
+bool kind_is_reused(uint32_t kind)
+{
+    return kind / DETAILS >= FIRST_REUSED_FAMILY;
+}
+
+struct usage usage_at(struct usage usage, uint64_t time)
+{
+    usage.time = LOW_BITS(time, TIME_BITS);
+    return usage;
+}
+
+static struct usage make_usage(uint64_t time, uint32_t family, uint32_t detail, uint8_t new_count)
+{
+    return (struct usage){LOW_BITS(time, TIME_BITS), LOW_BITS(family * DETAILS + detail, KIND_BITS),
+                          new_count};
+}
+
+struct usage usage_of_new(uint64_t time, struct usage parent)
+{
+    uint32_t family = parent.kind / DETAILS;
+    if (kind_is_reused(parent.kind)) {
+        family = FIRST_NEW_FAMILY + 1 + family - FIRST_REUSED_FAMILY;
+    }
+    uint32_t detail = bit_length(parent.new_count) / 2;
+    return make_usage(time, MAX(family, FIRST_NEW_FAMILY), detail,
+                      (uint8_t)MIN(parent.new_count + 1, UINT8_MAX));
+}
+
+struct usage usage_of_reused(uint64_t time, uint32_t use_count, uint64_t gap, struct usage parent)
+{
+    uint32_t step = use_count > MOST_USES ? USE_STEPS - 1 : bit_length(use_count - 1);
+    uint32_t family = FIRST_REUSED_FAMILY + step - 1;
+    uint32_t detail = MIN((bit_length(gap >> SHORTEST_GAP_BITS) + 1) / 2, DETAILS - 1);
+    // A chunk that was last used together with its parent shares that one's prospects.
+    if (kind_is_reused(parent.kind) && parent.kind % DETAILS == detail) {
+        family = MAX(family, parent.kind / DETAILS);
+    }
+    return make_usage(time, family, detail, 0);
+}

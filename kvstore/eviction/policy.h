@@ -1,0 +1,49 @@
+// Which chunk leaves a tier next: one of the lowest rank, and among leaves the one that is worth
+// least. It knows nothing of chunks but their ids; residency.c gives the ranks.
+//
+// Each kind has a list in order of use, so only the heads are compared. A chunk that may not leave
+// keeps its place there until its turn comes. Then it is set aside, and comes back at the head.
+#ifndef KVFERRY_KVSTORE_EVICTION_POLICY_H
+#define KVFERRY_KVSTORE_EVICTION_POLICY_H
+
+#include "kvstore/core/arena.h"
+#include "kvstore/eviction/reuse.h"
+
+enum eviction_rank {
+    RANK_SUPERSEDED,
+    RANK_COPY,
+    RANK_LEAF,
+    RANK_LAST_RESORT,
+    RANK_UNWRITTEN, // queued for the disk: evicting it loses it
+    RANK_KEPT,      // not a candidate
+    RANK_ABSENT,    // not in the tier
+};
+
+// The chunks of a party can be evicted apart from the others.
+#define ALL_PARTIES UINT64_MAX
+
+struct candidacy {
+    enum eviction_rank rank;
+    struct usage usage;
+    uint32_t party; // below 64, and the same for as long as the chunk is in the tier
+};
+
+struct policy {
+    const struct reuse *reuse;
+    struct arena places; // by the chunk's id
+    struct party *parties;
+    uint32_t party_count;
+    uint32_t count; // of chunks in the tier
+};
+
+kvf_status policy_open(struct policy *policy, const struct reuse *reuse, uint32_t max_chunks,
+                       uint32_t party_count);
+void policy_close(struct policy *policy);
+
+// A chunk with a new use, or new to the tier, goes behind all of its kind.
+void policy_update(struct policy *policy, uint32_t chunk_id, struct candidacy candidacy);
+
+// Of those parties, by their bits. `lowest_rank` is at most RANK_LEAF. 0 if there is no candidate.
+uint32_t policy_victim(struct policy *policy, uint64_t parties, enum eviction_rank lowest_rank);
+
+#endif
