@@ -45,7 +45,7 @@ static void update_ranks(struct store *store, const struct chunk *chunk)
     uint32_t id = index_chunk_id(&store->index, chunk);
     for (enum tier tier = 0; tier < TIERS; tier++) {
         policy_update(&store->policies[tier], id,
-                      (struct candidacy){rank_in(chunk, tier), chunk->usage, chunk->party});
+                      (struct candidacy){chunk->usage, rank_in(chunk, tier), chunk->party});
     }
 }
 

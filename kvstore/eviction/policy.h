@@ -23,8 +23,8 @@ enum eviction_rank {
 #define ALL_PARTIES UINT64_MAX
 
 struct candidacy {
-    enum eviction_rank rank;
     struct usage usage;
+    enum eviction_rank rank;
     uint32_t party; // below 64, and the same for as long as the chunk is in the tier
 };
 

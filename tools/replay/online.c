@@ -25,7 +25,7 @@ static void update(struct cache *cache, uint32_t id)
     const struct block *block = &cache->blocks[id];
     enum eviction_rank rank = block->child_count > 0 ? RANK_KEPT : RANK_LEAF;
     policy_update(&cache->policy, id,
-                  (struct candidacy){block->is_held ? rank : RANK_ABSENT, block->usage, 0});
+                  (struct candidacy){block->usage, block->is_held ? rank : RANK_ABSENT, 0});
 }
 
 static void count_child(struct cache *cache, uint32_t parent, int change)
