@@ -92,8 +92,9 @@ static void shapes_that_cannot_be_computed_are_refused_by_name(void **state)
                  "5000 threads");
     assert_ok(ops->open(&(struct device_params){.head_dim = 64}, &device));
     const struct weight *weight = NULL;
-    const struct weight_part parts[] = {
-        {.column_count = 8}, {.column_count = 12}, {"", .column_count = 8, .row_stride = 7}};
+    const struct weight_part parts[] = {{"", .column_count = 8, .row_stride = 8},
+                                        {"", .column_count = 12, .row_stride = 12},
+                                        {"", .column_count = 8, .row_stride = 7}};
     assert_error(ops->weight_create(device, parts, 0, &weight), KVF_INVALID, "parts, not 0");
     assert_error(ops->weight_create(device, parts, 2, &weight), KVF_INVALID, "8 and 12 columns");
     assert_error(ops->weight_create(device, parts + 1, 1, &weight), KVF_UNSUPPORTED, "width of 12");
