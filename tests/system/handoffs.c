@@ -404,6 +404,9 @@ static void kill_engine(size_t node, pid_t engine)
 
 static void a_lease_outlives_both_engines(void **state)
 {
+#ifdef __SANITIZE_THREAD__
+    skip(); // which lets no forked child start a thread
+#endif
     start_small();
     struct text *text = text_on(0);
     kvf_handoff_params params = handoff_of(text);

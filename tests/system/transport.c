@@ -124,6 +124,13 @@ static void several_reads_share_several_cards(void **state)
     assert_int_equal(ended, (1 << count) - 1);
 }
 
+// Endless reads all land in one place, and several threads may be copying them.
+KVF_API const char *race_suppressions(void) __asm__("__tsan_default_suppressions");
+const char *race_suppressions(void)
+{
+    return "race:process_vm_readv";
+}
+
 // Returns once data flows.
 static void start_endless_reads(link_id link)
 {
