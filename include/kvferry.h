@@ -225,7 +225,10 @@ KVF_API bool kvf_client_connected(kvf_client *client);
  */
 KVF_API kvf_status kvf_client_wait_ready(kvf_client *client, uint32_t timeout_ms);
 
-/* Waits until what was stored before the call is durable on disk, if there is a disk tier. */
+/*
+ * Waits until what was stored before the call is durable on disk, if there is a disk tier. The disk
+ * may decline chunks that were stored without KVF_TRANSFER_WAIT_FOR_ROOM.
+ */
 KVF_API kvf_status kvf_client_flush(kvf_client *client, uint32_t timeout_ms);
 
 /* The store's state as a JSON object, as `kvferry stat --json` prints it. free() the text. */
