@@ -40,6 +40,14 @@ static inline bool digest_equal(const kvf_digest *a, const kvf_digest *b)
     return memcmp(a, b, sizeof *a) == 0;
 }
 
+// Its first bytes, which are as good a hash as any.
+static inline uint64_t short_key(const kvf_digest *key)
+{
+    uint64_t start = 0;
+    memcpy(&start, key, sizeof start);
+    return start;
+}
+
 static inline bool digest_is_zero(const kvf_digest *digest)
 {
     static const kvf_digest zero;

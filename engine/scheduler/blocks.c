@@ -29,9 +29,7 @@ void blocks_close(struct block_pool *pool)
 
 static struct block_bucket *bucket_of(const struct block_pool *pool, const kvf_digest *key)
 {
-    uint64_t start = 0;
-    memcpy(&start, key, sizeof start);
-    return &pool->buckets[start % pool->block_count];
+    return &pool->buckets[short_key(key) % pool->block_count];
 }
 
 int32_t blocks_take(struct block_pool *pool)

@@ -12,12 +12,9 @@ enum {
     SPARE_RECORDS = 1 << 20, // for keys that are held before they are stored
 };
 
-// Keys are hashes already.
 static uint32_t *bucket_of(const struct index *index, const kvf_digest *key)
 {
-    uint32_t hash = 0;
-    memcpy(&hash, key, sizeof hash);
-    return &index->buckets[hash & (index->bucket_count - 1)];
+    return &index->buckets[short_key(key) & (index->bucket_count - 1)];
 }
 
 static void put_in_bucket(struct index *index, uint32_t id)

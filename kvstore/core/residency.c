@@ -1,7 +1,6 @@
 #include "kvstore/core/residency.h"
 
-#include <string.h>
-
+#include "base/digest.h"
 #include "base/util.h"
 #include "kvstore/peers/cluster.h"
 
@@ -61,10 +60,8 @@ void residency_use(struct store *store, struct chunk *chunk, bool counts)
     chunk->usage = usage_at(chunk->usage, store->reuse.now);
     chunk->superseded = false;
     if (counts) {
-        uint64_t hash = 0;
-        memcpy(&hash, &chunk->key, sizeof hash);
         const struct chunk *parent = index_chunk(&store->index, chunk->parent);
-        chunk->usage = reuse_note(&store->reuse, hash,
+        chunk->usage = reuse_note(&store->reuse, short_key(&chunk->key),
                                   parent && parent->space ? parent->usage : (struct usage){0},
                                   store->index.chunks.count);
     }

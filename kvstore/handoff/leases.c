@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/digest.h"
 #include "base/status.h"
 #include "kvstore/handoff/sides.h"
 #include "kvstore/peers/messages.h"
@@ -224,9 +225,9 @@ static struct claim_reply survey(const struct store *store, struct manifest *man
     manifest_advance(store, manifest);
     if (!manifest->client || manifest->ready_count == manifest->request.key_count) {
         return (struct claim_reply){CLAIM_FILLED, manifest->request.key_count,
-                                    manifest_first_key(manifest)};
+                                    short_key(manifest->keys)};
     }
-    return (struct claim_reply){CLAIM_FILLING, manifest->ready_count, manifest_first_key(manifest)};
+    return (struct claim_reply){CLAIM_FILLING, manifest->ready_count, short_key(manifest->keys)};
 }
 
 static void answer(struct store *store, const struct lease *lease, const struct question *question,

@@ -47,13 +47,6 @@ void manifest_close(struct store *store, struct manifest *manifest, struct budge
     store->handoffs.has_work = true;
 }
 
-uint64_t manifest_first_key(const struct manifest *manifest)
-{
-    uint64_t start = 0;
-    memcpy(&start, manifest->keys, sizeof start);
-    return start;
-}
-
 bool budget_has_room(const struct budget *budget, const struct handoff_request *request)
 {
     uint64_t wanted_bytes = budget->granted_bytes + MIN(request->size_bytes, budget->size_bytes);

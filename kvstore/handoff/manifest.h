@@ -34,8 +34,6 @@ bool manifest_open(struct manifest *manifest, const struct handoff_request *requ
 // Gives up its hold and its share, and leaves it as it started.
 void manifest_close(struct store *store, struct manifest *manifest, struct budget *budget);
 
-uint64_t manifest_first_key(const struct manifest *manifest);
-
 // Whether it would get its share, after all that wait for theirs.
 bool budget_has_room(const struct budget *budget, const struct handoff_request *request);
 

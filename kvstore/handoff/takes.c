@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/digest.h"
 #include "base/status.h"
 #include "kvstore/handoff/sides.h"
 #include "kvstore/peers/cluster.h"
@@ -221,8 +222,7 @@ static void advance_take(struct store *store, struct take *take)
     if (take->claimer.output.size > 0 || take->claimer.output.failed) {
         hear(take);
     }
-    if (take->heard.stage != CLAIM_NOT_YET &&
-        take->heard.first_key != manifest_first_key(manifest)) {
+    if (take->heard.stage != CLAIM_NOT_YET && take->heard.first_key != short_key(manifest->keys)) {
         fail(store, take, KVF_MISS,
              "the two engines differ in their model, KV dtype, chunk size, salt or first tokens");
         return;

@@ -7,6 +7,7 @@
 
 #include <string.h>
 
+#include "base/digest.h"
 #include "kvstore/peers/cluster.h"
 #include "kvstore/peers/directory.h"
 #include "kvstore/peers/etcd.h"
@@ -99,13 +100,6 @@ struct cluster {
     uint64_t offered_up_to_pages; // of store->original_pages
     uint64_t offer_again_ns;
 };
-
-static inline uint64_t short_key(const kvf_digest *key)
-{
-    uint64_t start = 0;
-    memcpy(&start, key, sizeof start);
-    return start;
-}
 
 // How long a peer is given for work that may take a while. It is dropped after twice that.
 static inline uint64_t patience_ns(const struct cluster *cluster)

@@ -220,21 +220,29 @@ static void gives_wait_in_turn_for_the_budget(void **state)
     kvf_handoff_free(impatient);
 }
 
-static void a_take_that_waits_for_its_budget_keeps_the_lease_alive(void **state)
+// With a take that has all of the decode node's budget.
+static struct pair start_full(void)
 {
     start_both(FLAGS("--handoff-ram", "1K"));
-    struct text *texts[] = {text_on(0), text_on(1)};
-    struct pair ahead = start_pair(texts[0], PREFILL, DECODE);
-    store_text(ranks[PREFILL], texts[0]);
+    struct text *text = text_on(0);
+    struct pair ahead = start_pair(text, PREFILL, DECODE);
+    store_text(ranks[PREFILL], text);
     assert_ok(kvf_handoff_wait(ahead.take));
+    return ahead;
+}
 
-    kvf_handoff_params params = handoff_of(texts[1]);
+static void a_take_that_waits_for_its_budget_keeps_the_lease_alive(void **state)
+{
+    struct pair ahead = start_full();
+    struct text *text = text_on(1);
+
+    kvf_handoff_params params = handoff_of(text);
     params.flags = KVF_HANDOFF_EARLY;
     kvf_handoff *take = take_on(DECODE, PREFILL, params);
     await_stat(PREFILL, "ended_leases", "released", 1);
     await_stat(PREFILL, "leases", NULL, 1);
     params.timeout_ms = 500;
-    prefill(texts[1], params);
+    prefill(text, params);
     usleep(2 * params.timeout_ms * 1000);
     assert_int_equal(stat_of("leases", NULL), 1);
     assert_int_equal(state_of(take).tokens, 0);
@@ -245,13 +253,10 @@ static void a_take_that_waits_for_its_budget_keeps_the_lease_alive(void **state)
 
 static void a_take_that_nobody_looks_after_ends_its_lease_in_time(void **state)
 {
-    start_both(FLAGS("--handoff-ram", "1K"));
-    struct text *texts[] = {text_on(0), text_on(1)};
-    struct pair ahead = start_pair(texts[0], PREFILL, DECODE);
-    store_text(ranks[PREFILL], texts[0]);
-    assert_ok(kvf_handoff_wait(ahead.take));
-    kvf_handoff_params params = handoff_of(texts[1]);
-    prefill(texts[1], params);
+    struct pair ahead = start_full();
+    struct text *text = text_on(1);
+    kvf_handoff_params params = handoff_of(text);
+    prefill(text, params);
     params.timeout_ms = 500;
     kvf_handoff *take = take_on(DECODE, PREFILL, params);
     await_stat(PREFILL, "ended_leases", "released", 2);
