@@ -131,6 +131,13 @@ const char *race_suppressions(void)
     return "race:process_vm_readv";
 }
 
+// Over TCP, UCX emulates a one-sided read, and aborts if the reader has gone when it answers. That
+// is why no store reads that way: an RDMA card answers by itself.
+static bool answering_a_lost_reader_aborts(void)
+{
+    return rig.params.forces_one_sided && strcmp(rig.params.backend, "ucx") == 0;
+}
+
 // Returns once data flows.
 static void start_endless_reads(link_id link)
 {
@@ -170,6 +177,10 @@ static void a_frozen_peer_is_dropped_and_writes_nothing_late(void **state)
     expect_reads_cut_short(link, KVF_CANCELLED);
     expect_read_status(link, some, KVF_UNAVAILABLE);
     expect_read(other_link, &some, 1);
+    if (answering_a_lost_reader_aborts()) {
+        peer_signal(peer, SIGKILL);
+        return;
+    }
 
     memset(rig.memory, BLANK, MIB);
     peer_signal(peer, SIGCONT);
@@ -208,6 +219,9 @@ static void a_killed_peer_fails_its_reads_and_comes_back(void **state)
 
 static void a_frozen_or_killed_reader_holds_nobody_up(void **state)
 {
+    if (answering_a_lost_reader_aborts()) {
+        skip();
+    }
     struct peer *other = peer_start(rig.params);
     struct peer *readers[] = {peer_fork(), peer_fork()};
     open_own(rig.params);

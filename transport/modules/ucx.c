@@ -204,10 +204,6 @@ static kvf_status open_channel(struct rail *rail, struct channel **result,
         .max_slice_bytes = 4 * MIB,
         .window_bytes = 32 * MIB,
     };
-    if (rail->params.acts_as_rdma && rail->params.card.kind == CARD_TCP) {
-        // UCX 1.13 aborts if a connection breaks while answers to emulated reads are queued.
-        facts->max_slice_bytes = facts->window_bytes = 128 * KIB;
-    }
     ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     TRY(check(ucp_worker_create(rail->context, &params, &channel->worker), "make a worker"));
