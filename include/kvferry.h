@@ -410,6 +410,11 @@ enum {
     KVF_TRANSFER_UNORDERED = 1 << 0,
     /* A store waits for the disk to make room, where the default is to drop the oldest chunks. */
     KVF_TRANSFER_WAIT_FOR_ROOM = 1 << 1,
+    /*
+     * A load brings the first layers of all its tokens first: see kvf_op_wait_layer. It suits what
+     * is in RAM. A disk or a peer gives all layers at once, so there the first comes no sooner.
+     */
+    KVF_TRANSFER_BY_LAYER = 1 << 2,
 };
 
 typedef struct kvf_transfer_params {
@@ -455,9 +460,21 @@ KVF_API kvf_status kvf_op_wait(kvf_op *op);
 
 /*
  * The token up to which the transfer is known to be complete: `end_token` after KVF_OK. A load of
- * sliding or state layers is all or nothing, so until then it reports `first_token`.
+ * sliding or state layers, or by layer, is all or nothing, so until then it reports `first_token`.
  */
 KVF_API uint32_t kvf_op_done_token(kvf_op *op);
+
+/*
+ * A load has brought and verified all that it has of the namespace's layers below this one, and
+ * will not touch them again, however it ends. Any stream may use them.
+ */
+KVF_API uint32_t kvf_op_done_layer(kvf_op *op);
+
+/*
+ * Waits until that holds for `layer`, and returns KVF_OK; or the load's result, if it fails before.
+ * With a `timeout_ms` other than 0 it may return KVF_PENDING, and the load goes on.
+ */
+KVF_API kvf_status kvf_op_wait_layer(kvf_op *op, uint32_t layer, uint32_t timeout_ms);
 
 /* Ends the operation now, unless it has ended. */
 KVF_API void kvf_op_cancel(kvf_op *op);

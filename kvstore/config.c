@@ -32,6 +32,8 @@ const struct flag store_flags[] = {
     {"disk-size", OPTION_SIZE, FIELD(disk_bytes), "SIZE", "the disk tier, over all its drives"},
     {"disk-writes-per-day", OPTION_SIZE, FIELD(daily_write_bytes), "SIZE",
      "spare the drives: write no more, over all of them (default: no limit)"},
+    {"compression", OPTION_TEXT, FIELD(compression), "WHEN",
+     "of bfloat16, without loss: on, off, or auto for where it is faster (default)"},
     {"eviction", OPTION_TEXT, FIELD(eviction), "NAME", "learned or lru (default: learned)"},
     {"quota", OPTION_LIST, FIELD(quota_items), "TENANT=N%",
      "evict this tenant's chunks first while it has more of a tier"},
@@ -114,6 +116,21 @@ static kvf_status check_disks(const struct store_config *config)
     return KVF_OK;
 }
 
+// The code is faster than a bus, a drive or a network, and slower than a processor's plain copy.
+static kvf_status check_compression(struct store_config *config)
+{
+    const char *when = config->compression ? config->compression : "auto";
+    bool is_on = strcmp(when, "on") == 0;
+    if (!is_on && strcmp(when, "auto") != 0) {
+        return strcmp(when, "off") == 0
+                   ? KVF_OK
+                   : FAIL(KVF_INVALID, "--compression is '%s': choose auto, on or off", when);
+    }
+    bool leaves_ram = config->disks.count > 0 || config->cluster.listen_address;
+    config->compresses = 1U << KVF_MEMORY_CUDA | (is_on || leaves_ram ? 1U << KVF_MEMORY_HOST : 0);
+    return KVF_OK;
+}
+
 static kvf_status check_eviction(struct store_config *config)
 {
     config->learns = !config->eviction || strcmp(config->eviction, "learned") == 0;
@@ -162,6 +179,7 @@ kvf_status store_config_read(const char *const *arguments, const char *socket_pa
     }
     TRY(check_ram(config));
     TRY(check_disks(config));
+    TRY(check_compression(config));
     TRY(check_eviction(config));
     TRY(check_cluster(&config->cluster));
     return config->log_level ? log_set_level(config->log_level) : KVF_OK;

@@ -17,7 +17,7 @@ enum {
     MAX_GROUPS = 16,
     MAX_HEADS = 1024,
     MAX_LAYERS = 1024,
-    MAX_RUNS = 1024, // in one reserve or fetch
+    MAX_RUNS = 1024, // in one fetch
     PAGE_BYTES = 4096,
 };
 
@@ -75,6 +75,7 @@ struct hello_reply {
     uint64_t epoch; // differs from run to run of the store
     uint64_t pool_bytes;
     uint64_t slab_bytes; // no shard crosses a multiple of this
+    uint64_t compresses; // a bit for each kvf_memory whose pages are to be stored coded
 };
 
 // The first page of the pool, which only the store writes.
@@ -156,6 +157,7 @@ struct shard_run {
     uint16_t anchor;         // picks the node that is told of the chunk: see prompt_anchor
 };
 
+// Heads whose shards differ in size are runs of their own.
 struct reserve_run {
     struct shard_run run;
     kvf_digest parent;

@@ -8,13 +8,13 @@ target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--w
                     LINKER:--wrap=transport_read,--wrap=transport_drop,--wrap=transport_next_event)
 
 add_library(test_support STATIC support/drive_fixture.c support/handoffs.c support/harness.c
-                                support/nodes.c support/oracle.c
+                                support/codec_reference.c support/nodes.c support/oracle.c
                                 support/raw_client.c ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
 target_sources(test_support PRIVATE support/model_batch.c support/model_reference.c support/model_rig.c)
 target_link_libraries(test_support PUBLIC kvferry_engine PkgConfig::CMOCKA)
 
 # These run a second time with their pages on a GPU, or report a skip.
-set(gpu_tests handoff_layouts kernels layouts pinning transfers)
+set(gpu_tests by_layer compression handoff_layouts kernels layouts pinning transfers)
 list(APPEND gpu_tests model_kernels model_kernels_attention model_kernels_sampling model_kernels_steps)
 
 file(GLOB sources CONFIGURE_DEPENDS unit/*.c system/*.c)

@@ -111,6 +111,7 @@ kvf_status mapping_attach(kvf_client *client, int pool_fd, const struct hello_re
     mapping->memory = memory;
     mapping->size_bytes = hello->pool_bytes;
     mapping->slab_bytes = hello->slab_bytes;
+    mapping->compresses = hello->compresses;
     mapping->slabs = slabs;
     mapping->slab_count = slabs ? slab_count : 0;
     mapping->wanted_slab = 0;

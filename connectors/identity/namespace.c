@@ -239,6 +239,7 @@ static kvf_status identify(kvf_namespace *space, const kvf_namespace_params *par
     kvf_digest config_digest = hasher_finish(&hasher);
     kvf_digest scales = hash_scales(space);
     space->geometry = hash_geometry(space, params);
+    space->is_bfloat16 = strcmp(params->dtype, "bfloat16") == 0;
 
     kvf_digest parts[] = {params->fingerprint, space->geometry, scales, config_digest};
     hasher = hasher_start("kvferry namespace 1");

@@ -25,6 +25,7 @@ struct kvf_namespace {
     kvf_digest geometry; // equal where the same pages can serve
     char *description;   // JSON, for the store to show
     uint32_t opaque_block_tokens;
+    bool is_bfloat16;
     uint16_t groups_with[KVF_ATTENTION_STATE + 1]; // a bit for each group of that kind
     struct group groups[MAX_GROUPS];
     uint16_t grouped_layers[MAX_LAYERS]; // what the groups point into

@@ -1,7 +1,10 @@
 #include "connectors/transfer/batcher.h"
 
+#include <stdlib.h>
+
 #include "base/status.h"
 #include "connectors/transfer/mover.h"
+#include "kernels/kv/codec.h"
 
 static const struct piece *piece_at(const struct step *step, struct cell_place place)
 {
@@ -97,6 +100,13 @@ void note_corrupt(struct buffer *corrupt, uint64_t piece)
     BUFFER_PUSH(corrupt, piece);
 }
 
+// A state layer's cell is one entry, whatever the chunk's length, and is never coded.
+static bool may_be_coded(const struct plan *plan, const struct piece *piece, uint32_t layer)
+{
+    const kvf_layer_spec *spec = &namespace_layer(plan->space, piece->run.group, layer)->spec;
+    return spec->attention != KVF_ATTENTION_STATE && codec_takes(spec->entry_bytes);
+}
+
 static void add_cell(struct batcher *batcher, const struct step *step, struct cell_place place,
                      const struct mapping *mapping)
 {
@@ -104,11 +114,15 @@ static void add_cell(struct batcher *batcher, const struct step *step, struct ce
     const struct piece *piece = piece_at(step, place);
     uint32_t layer = piece->first_layer + place.layer;
     struct shard_cell stored;
+    if (step->state == STEP_MEASURING && !may_be_coded(plan, piece, layer)) {
+        return;
+    }
     if (plan->direction == KV_PACK) {
         stored = *planned_cell(step, place);
     } else if (!shard_find_cell(mapping->memory + piece->offset, piece->shard_bytes,
                                 &piece->identity, layer, &stored) ||
-               stored.raw_bytes != plan_cell_bytes(plan, piece->run, layer)) {
+               stored.raw_bytes != plan_cell_bytes(plan, piece->run, layer) ||
+               (stored.codec != CODEC_RAW && !may_be_coded(plan, piece, layer))) {
         note_corrupt(&batcher->corrupt, place.piece);
         return;
     }
@@ -118,23 +132,24 @@ static void add_cell(struct batcher *batcher, const struct step *step, struct ce
         .offset = piece->offset + stored.offset,
         .seed = cell_seed(&piece->identity, layer),
         .checksum = stored.checksum,
+        .coded_bytes = stored.codec == CODEC_RAW ? 0 : stored.stored_bytes,
         .first_slot = find_slots(batcher, plan, piece->run, pages->layer_tables[own_layer]),
         .layer = (uint16_t)own_layer,
         .head = (uint16_t)(piece->identity.head - pages->heads[piece->run.group].first_head),
         .token_count = (uint16_t)plan_cell_entries(plan, piece->run),
     };
-    if (step->op->mover->cuda) {
+    if (step->op->mover->cuda && step->state == STEP_MOVING) {
         cell.span = add_to_spans(batcher, piece, layer, &stored, mapping->slab_bytes);
     }
     BUFFER_PUSH(&batcher->cells, cell);
     BUFFER_PUSH(&batcher->places, place);
-    buffer_extend(&batcher->checksums, sizeof(uint64_t));
+    buffer_extend(&batcher->results, sizeof(uint64_t));
 }
 
 #define BUFFERS_OF(batcher)                                                                        \
     {                                                                                              \
         &(batcher)->cells, &(batcher)->places, &(batcher)->slots, &(batcher)->spans,               \
-            &(batcher)->checksums, &(batcher)->corrupt                                             \
+            &(batcher)->results, &(batcher)->corrupt                                               \
     }
 
 kvf_status batcher_build(struct batcher *batcher, const struct step *step, struct cell_place first,
@@ -155,6 +170,10 @@ kvf_status batcher_build(struct batcher *batcher, const struct step *step, struc
         TRY(buffers[i]->failed ? FAIL_NO_MEMORY() : KVF_OK);
     }
     const kvf_op *op = step->op;
+    if (!op->mover->cuda && !batcher->scratch) {
+        batcher->scratch = aligned_alloc(CELL_ALIGNMENT, CODEC_MAX_CELL_BYTES);
+        TRY(batcher->scratch ? KVF_OK : FAIL_NO_MEMORY());
+    }
     *batch = (struct kv_batch){
         .direction = op->plan.direction,
         .pool = mapping->memory,
@@ -166,7 +185,9 @@ kvf_status batcher_build(struct batcher *batcher, const struct step *step, struc
         .slot_count = (uint32_t)BUFFER_COUNT(batcher->slots, int32_t),
         .spans = batcher->spans.data,
         .span_count = (uint32_t)BUFFER_COUNT(batcher->spans, struct kv_span),
-        .checksums = batcher->checksums.data,
+        .results = batcher->results.data,
+        .scratch = batcher->scratch,
+        .measures = step->state == STEP_MEASURING,
         .pinned = true,
         .awaited = step == op_step(op, op_step_count(op) - 1) &&
                    end.piece == BUFFER_COUNT(step->pieces, struct piece),
@@ -181,11 +202,15 @@ kvf_status batcher_finish(struct batcher *batcher, const struct step *step)
 {
     const struct kv_cell *cells = batcher->cells.data;
     const struct cell_place *places = batcher->places.data;
-    const uint64_t *checksums = batcher->checksums.data;
+    const uint64_t *results = batcher->results.data;
     for (size_t i = 0; i < BUFFER_COUNT(batcher->cells, struct kv_cell); i++) {
-        if (step->op->plan.direction == KV_PACK) {
-            planned_cell(step, places[i])->checksum = checksums[i];
-        } else if (checksums[i] != cells[i].checksum) {
+        if (step->state == STEP_MEASURING) {
+            struct shard_cell *cell = planned_cell(step, places[i]);
+            cell->codec = results[i] < cell->stored_bytes ? CODEC_EXPONENTS : CODEC_RAW;
+            cell->stored_bytes = (uint32_t)MIN(results[i], cell->stored_bytes);
+        } else if (step->op->plan.direction == KV_PACK) {
+            planned_cell(step, places[i])->checksum = results[i];
+        } else if (results[i] != cells[i].checksum) {
             note_corrupt(&batcher->corrupt, places[i].piece);
         }
     }
@@ -198,4 +223,5 @@ void batcher_free(struct batcher *batcher)
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
         buffer_free(buffers[i]);
     }
+    free(batcher->scratch);
 }

@@ -10,8 +10,9 @@ struct batcher {
     struct buffer places; // of those cells in the step
     struct buffer slots;
     struct buffer spans;
-    struct buffer checksums;
+    struct buffer results;
     struct buffer corrupt; // pieces, as in a step
+    uint16_t *scratch;     // for the CPU's kernels
     uint32_t slots_chunk;  // the chunk for which `first_slots` holds
     uint64_t listed_tables;
     uint32_t first_slots[MAX_TABLES];
@@ -24,7 +25,7 @@ struct cell_place batch_end(const struct step *step, struct cell_place first, ui
 kvf_status batcher_build(struct batcher *batcher, const struct step *step, struct cell_place first,
                          struct cell_place end, struct mapping *mapping, struct kv_batch *batch);
 
-// After the kernels: a store notes the checksums, and a load compares them.
+// After the kernels: a store notes the sizes or the checksums, and a load compares those.
 kvf_status batcher_finish(struct batcher *batcher, const struct step *step);
 
 // Adds a piece to a list of corrupt ones, once.

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/files.h"
 #include "base/status.h"
 #include "base/thread.h"
@@ -10,6 +11,7 @@
 
 // Small enough that the threads share a single chunk.
 #define HOST_BATCH_BYTES (4 * MIB)
+#define STORE_YIELD_NS (100 * NS_PER_MS)
 
 static pthread_cond_t *condition_for(struct mover *mover, enum kv_direction direction)
 {
@@ -37,19 +39,22 @@ void mover_dequeue(struct step *step)
     }
 }
 
-// On the host, loads go before stores: someone is waiting for them.
+// Loads go before stores: someone is waiting for them. A bus is slower each way while it carries
+// both, so there a store waits for the loads to end, though not for so long that it starves.
 static struct step *next_step(const struct worker *worker)
 {
     const struct mover *mover = worker->mover;
-    if (mover->cuda) {
-        struct step *step = TAILQ_FIRST(&mover->queues[worker->direction]);
-        while (step && step->op->is_fenced) {
-            step = TAILQ_NEXT(step, link);
-        }
-        return step;
+    if (!mover->cuda) {
+        struct step *load = TAILQ_FIRST(&mover->queues[KV_UNPACK]);
+        return load ? load : TAILQ_FIRST(&mover->queues[KV_PACK]);
     }
-    struct step *load = TAILQ_FIRST(&mover->queues[KV_UNPACK]);
-    return load ? load : TAILQ_FIRST(&mover->queues[KV_PACK]);
+    bool yields = worker->direction == KV_PACK && mover->loading_count > 0;
+    uint64_t now_ns = yields ? clock_now_ns() : 0;
+    struct step *step = TAILQ_FIRST(&mover->queues[worker->direction]);
+    while (step && (step->op->is_fenced || (yields && now_ns < step->begun_ns + STORE_YIELD_NS))) {
+        step = TAILQ_NEXT(step, link);
+    }
+    return step;
 }
 
 kvf_status cuda_result(const struct mover *mover, kvf_status status)
@@ -74,7 +79,8 @@ static kvf_status run_batch(const struct worker *worker, struct batcher *batcher
 
 static void finish_step(kvf_client *client, struct step *step, const char *why)
 {
-    if (step->status == KVF_OK && step->op->plan.direction == KV_PACK) {
+    if (step->status == KVF_OK && step->op->plan.direction == KV_PACK &&
+        step->state == STEP_MOVING) {
         step->batches_in_flight++; // keeps the step ours while the lock is open
         pthread_mutex_unlock(&client->lock);
         step_seal(step, client->mapping.memory);
@@ -101,9 +107,15 @@ static void work_on(const struct worker *worker, struct batcher *batcher, struct
     if (next_step(worker)) {
         mover_wake(mover, worker->direction);
     }
+    bool is_load = step->op->plan.direction == KV_UNPACK;
+    mover->loading_count += is_load;
     pthread_mutex_unlock(&client->lock);
     kvf_status status = run_batch(worker, batcher, step, first, end);
     pthread_mutex_lock(&client->lock);
+    mover->loading_count -= is_load;
+    if (is_load && !TAILQ_EMPTY(&mover->queues[KV_PACK])) {
+        mover_wake(mover, KV_PACK);
+    }
 
     for (size_t i = 0; i < BUFFER_COUNT(batcher->corrupt, uint64_t); i++) {
         note_corrupt(&step->corrupt, ((const uint64_t *)batcher->corrupt.data)[i]);

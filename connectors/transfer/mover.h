@@ -32,6 +32,7 @@ struct mover {
     // Under the client's lock.
     TAILQ_HEAD(, step) queues[KV_DIRECTIONS];
     pthread_cond_t has_work[KV_DIRECTIONS];
+    uint32_t loading_count; // of batches
     bool closing;
 };
 

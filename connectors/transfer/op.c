@@ -7,11 +7,12 @@
 #include "base/clock.h"
 #include "base/params.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "connectors/transfer/mover.h"
 
 enum {
     DEFAULT_TIMEOUT_MS = 30 * 1000,
-    KNOWN_FLAGS = KVF_TRANSFER_UNORDERED | KVF_TRANSFER_WAIT_FOR_ROOM,
+    KNOWN_FLAGS = KVF_TRANSFER_UNORDERED | KVF_TRANSFER_WAIT_FOR_ROOM | KVF_TRANSFER_BY_LAYER,
 };
 
 static void op_destroy(kvf_op *op)
@@ -42,6 +43,9 @@ static kvf_status start(kvf_op *op, const kvf_transfer_params *params)
     bool has_steps = status == KVF_OK && op_step_count(op) > 0;
     if (has_steps) {
         op->generation = ((const struct pool_board *)client->mapping.memory)->generation;
+        kvf_memory memory = op->mover->cuda ? KVF_MEMORY_CUDA : KVF_MEMORY_HOST;
+        op->compresses = op->plan.direction == KV_PACK && op->plan.space->is_bfloat16 &&
+                         (client->mapping.compresses >> memory & 1);
         ops_add(client, op);
     } else {
         op->status = result;
@@ -132,7 +136,7 @@ static uint32_t done_token(const kvf_op *op)
     if (op->status == KVF_OK) {
         return plan->end_token;
     }
-    if (op_step_count(op) == 0 || (plan->direction == KV_UNPACK && !is_all_full)) {
+    if (op_step_count(op) == 0 || op->has_bands || (plan->direction == KV_UNPACK && !is_all_full)) {
         return plan->first_token;
     }
     bool stopped_at_failure = op->failure != KVF_OK && op->done_count == op->wanted_count;
@@ -147,6 +151,41 @@ uint32_t kvf_op_done_token(kvf_op *op)
     uint32_t token = done_token(op);
     pthread_mutex_unlock(&op->client->lock);
     return token;
+}
+
+static uint32_t done_layer(const kvf_op *op)
+{
+    if (op->status == KVF_OK) {
+        return op->plan.space->layer_count;
+    }
+    if (op_step_count(op) == 0) {
+        return op->plan.first_layer;
+    }
+    return op_step(op, op->done_count)->runs->band;
+}
+
+uint32_t kvf_op_done_layer(kvf_op *op)
+{
+    pthread_mutex_lock(&op->client->lock);
+    uint32_t layer = done_layer(op);
+    pthread_mutex_unlock(&op->client->lock);
+    return layer;
+}
+
+kvf_status kvf_op_wait_layer(kvf_op *op, uint32_t layer, uint32_t timeout_ms)
+{
+    if (layer >= op->plan.space->layer_count) {
+        return FAIL(KVF_INVALID, "layer %u is not among the namespace's %u", layer,
+                    op->plan.space->layer_count);
+    }
+    uint64_t deadline_ns = timeout_ms ? deadline_after_ms(timeout_ms) : NO_DEADLINE;
+    pthread_mutex_lock(&op->client->lock);
+    while (op->status == KVF_PENDING && done_layer(op) <= layer &&
+           condition_wait_until(&op->client->changed, &op->client->lock, deadline_ns)) {
+    }
+    kvf_status status = done_layer(op) > layer ? KVF_OK : explain(op, op->status);
+    pthread_mutex_unlock(&op->client->lock);
+    return status;
 }
 
 void kvf_op_cancel(kvf_op *op)

@@ -1,7 +1,10 @@
 // A transfer in flight. It goes in *steps* of a few chunks, each with a ticket of its own in the
 // store, so that the disk, the socket and the bus all work at once and little is pinned.
 //
-//   PLANNED -> ASKED -> MOVING -> (stores only: SEALED -> PUBLISHING) -> DONE
+//   a load:   PLANNED ->                       ASKED -> MOVING ->                         DONE
+//   a store:  PLANNED -> MEASURING -> SIZED -> ASKED -> MOVING -> SEALED -> PUBLISHING -> DONE
+//
+// A store that compresses measures first, so that it asks for just the room that it needs.
 //
 // All of it is under the client's lock, but for what a comment hands to the movers.
 #ifndef KVFERRY_CONNECTORS_TRANSFER_OP_H
@@ -13,6 +16,8 @@
 
 enum step_state {
     STEP_PLANNED,
+    STEP_MEASURING,
+    STEP_SIZED,
     STEP_ASKED,
     STEP_MOVING,
     STEP_SEALED,
@@ -47,9 +52,10 @@ struct step {
     uint32_t run_count;
     uint64_t moved_bytes;
     uint64_t pinned_bytes;
+    uint64_t begun_ns;
 
-    struct buffer pieces;    // fixed while it is MOVING, so the movers read it freely
-    struct buffer directory; // a store's shard_cells; each is filled by the mover that packs it
+    struct buffer pieces;    // fixed while the movers have it, so they read it freely
+    struct buffer directory; // a store's shard_cells; each is filled by the mover that has it
     struct cell_place next;  // the first that no mover has taken
     bool is_queued;
     uint32_t batches_in_flight;
@@ -74,7 +80,7 @@ struct kvf_op {
     uint32_t asked_count;  // steps that have left PLANNED
     uint32_t done_count;   // steps from the first on that have succeeded
     uint32_t wanted_count; // steps before the first that failed
-    uint32_t active_count; // steps that have a ticket
+    uint32_t active_count; // steps that are under way
     kvf_status failure;    // of step `wanted_count`
     uint32_t failed_chunk; // the first that it did not deliver
     char why[160];
@@ -82,6 +88,8 @@ struct kvf_op {
     bool is_asking;    // it is in its window's list
     bool is_fenced;    // its steps must not move yet
     bool is_released;
+    bool compresses;
+    bool has_bands; // more than one
 };
 
 static inline struct step *op_step(const kvf_op *op, uint32_t index)
@@ -117,10 +125,15 @@ uint64_t ops_end_overdue(kvf_client *client, uint64_t now_ns);
 // Ends the operations on `pages`, or all if that is NULL, and waits until they are released.
 void ops_drain(kvf_client *client, const kvf_pages *pages, kvf_status status);
 
-// ---- step.c ----
+// ---- cut.c ----
 
 // Cuts the plan into steps that suit a pool of this size.
 kvf_status steps_cut(kvf_op *op, uint64_t pool_bytes);
+
+// ---- step.c ----
+
+// Lists a store's pieces, with every cell raw and no place in the pool yet.
+kvf_status step_list_shards(struct step *step);
 void step_write_request(const struct step *step, struct buffer *output);
 
 // Fills in the pieces.

@@ -37,12 +37,11 @@ uint32_t plan_cell_bytes(const struct plan *plan, struct planned_run run, uint32
            namespace_layer(plan->space, run.group, layer)->spec.entry_bytes;
 }
 
-uint64_t plan_shard_bytes(const struct plan *plan, struct planned_run run, uint32_t first_layer,
-                          uint32_t layer_count)
+uint64_t plan_shard_bytes(const struct plan *plan, struct planned_run run)
 {
-    uint64_t bytes = shard_directory_bytes(layer_count);
-    for (uint32_t layer = first_layer; layer < first_layer + layer_count; layer++) {
-        bytes += round_up(plan_cell_bytes(plan, run, layer), CELL_ALIGNMENT);
+    uint64_t bytes = shard_directory_bytes(run.layer_count);
+    for (uint32_t i = 0; i < run.layer_count; i++) {
+        bytes += round_up(plan_cell_bytes(plan, run, run.first_layer + i), CELL_ALIGNMENT);
     }
     return round_up(bytes, SHARD_ALIGNMENT);
 }
@@ -114,8 +113,9 @@ static kvf_status read_layers(struct plan *plan, const kvf_transfer_params *para
                     params->layer_count, params->first_layer, model_layers);
     }
     uint32_t end = params->layer_count ? params->first_layer + params->layer_count : model_layers;
-    end = MIN(end, pages->first_layer + pages->layer_count);
-    for (uint32_t i = MAX(params->first_layer, pages->first_layer); i < end; i++) {
+    plan->first_layer = MAX(params->first_layer, pages->first_layer);
+    plan->end_layer = MIN(end, pages->first_layer + pages->layer_count);
+    for (uint32_t i = plan->first_layer; i < plan->end_layer; i++) {
         const struct layer *layer = &plan->space->layers[i];
         struct planned_group *group = &plan->groups[layer->group];
         group->first_layer = group->layer_count == 0 ? layer->ordinal : group->first_layer;
@@ -227,9 +227,11 @@ static kvf_status list_runs(struct plan *plan, uint32_t stored_tokens)
     for (uint32_t group = 0; group < group_count && plan->direction == KV_UNPACK; group++) {
         TRY(check_gaps(plan, group, stored_tokens));
     }
-    for (struct planned_run run = {plan->first_chunk, 0};
+    for (struct planned_run run = {.chunk = plan->first_chunk, .band = (uint16_t)plan->first_layer};
          run.chunk * chunk_tokens_of(plan) < plan->end_token; run.chunk++) {
         for (run.group = 0; run.group < group_count; run.group++) {
+            run.first_layer = plan->groups[run.group].first_layer;
+            run.layer_count = plan->groups[run.group].layer_count;
             if (takes_run(plan, run)) {
                 BUFFER_PUSH(&plan->runs, run);
             }
@@ -264,8 +266,11 @@ kvf_status plan_make(struct plan *plan, enum kv_direction direction, const kvf_p
             "the prompt's namespace has another dtype, chunk length or layers than the pages'");
     }
     if (direction == KV_PACK &&
-        (params->first_layer || params->layer_count || params->stored_tokens)) {
-        return FAIL(KVF_INVALID, "first_layer, layer_count and stored_tokens are for loads");
+        (params->first_layer || params->layer_count || params->stored_tokens ||
+         (params->flags & KVF_TRANSFER_BY_LAYER))) {
+        return FAIL(
+            KVF_INVALID,
+            "KVF_TRANSFER_BY_LAYER, first_layer, layer_count and stored_tokens are for loads");
     }
     TRY(read_tokens(plan, params));
     TRY(read_layers(plan, params));
@@ -277,6 +282,31 @@ kvf_status plan_make(struct plan *plan, enum kv_direction direction, const kvf_p
     TRY(find_superseded(plan, prompt));
     prompt_note_end(prompt, plan->stored_end);
     return KVF_OK;
+}
+
+kvf_status plan_cut_bands(struct plan *plan, uint32_t band_layers)
+{
+    struct buffer whole = plan->runs;
+    plan->runs = (struct buffer){0};
+    for (uint32_t band = plan->first_layer; band < plan->end_layer; band += band_layers) {
+        struct planned_group groups[MAX_GROUPS] = {0};
+        for (uint32_t i = MIN(band + band_layers, plan->end_layer); i-- > band;) {
+            const struct layer *layer = &plan->space->layers[i];
+            groups[layer->group].first_layer = layer->ordinal;
+            groups[layer->group].layer_count++;
+        }
+        for (size_t i = 0; i < BUFFER_COUNT(whole, struct planned_run); i++) {
+            struct planned_run run = ((const struct planned_run *)whole.data)[i];
+            run.band = (uint16_t)band;
+            run.first_layer = groups[run.group].first_layer;
+            run.layer_count = groups[run.group].layer_count;
+            if (run.layer_count > 0) {
+                BUFFER_PUSH(&plan->runs, run);
+            }
+        }
+    }
+    buffer_free(&whole);
+    return plan->runs.failed ? FAIL_NO_MEMORY() : KVF_OK;
 }
 
 kvf_status plan_fill_keys(struct plan *plan, kvf_prompt *prompt, uint32_t last_chunk)

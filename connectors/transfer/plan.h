@@ -13,10 +13,14 @@ struct planned_group {
     uint64_t tables; // a bit for each
 };
 
-// One group of one chunk. They come in order of chunk.
+// The layers that one group of one chunk has in a *band* of the model's. A transfer is one band
+// unless it goes by layer. Runs come in order of band, and then of chunk.
 struct planned_run {
     uint32_t chunk; // counted from the start of the prompt
-    uint32_t group;
+    uint16_t band;  // its first layer in the namespace
+    uint16_t group;
+    uint16_t first_layer; // counted within the group
+    uint16_t layer_count;
 };
 
 struct plan {
@@ -28,6 +32,8 @@ struct plan {
     uint32_t end_token;
     uint32_t stored_end; // where the last chunk ends
     uint32_t first_chunk;
+    uint32_t first_layer; // in the namespace, of those that the pages have
+    uint32_t end_layer;
     struct planned_group groups[MAX_GROUPS];
     bool has_full_layers;  // so that a chunk is of use only with those before it
     struct buffer keys;    // the parent of the first chunk, then each chunk's
@@ -44,6 +50,9 @@ struct plan {
 kvf_status plan_make(struct plan *plan, enum kv_direction direction, const kvf_pages *pages,
                      const kvf_transfer_params *params);
 void plan_free(struct plan *plan);
+
+// Cuts the plan into bands of this many layers.
+kvf_status plan_cut_bands(struct plan *plan, uint32_t band_layers);
 
 // Hashes the prompt as far as that chunk. It neither moves nor changes the keys before, so other
 // threads may be reading those.
@@ -62,9 +71,8 @@ uint32_t plan_cell_entries(const struct plan *plan, struct planned_run run);
 // The bytes of a cell's entries, before padding.
 uint32_t plan_cell_bytes(const struct plan *plan, struct planned_run run, uint32_t layer);
 
-// The size of a shard with these layers of the group.
-uint64_t plan_shard_bytes(const struct plan *plan, struct planned_run run, uint32_t first_layer,
-                          uint32_t layer_count);
+// The size of a raw shard with the run's layers.
+uint64_t plan_shard_bytes(const struct plan *plan, struct planned_run run);
 
 // The slot of each entry of a chunk's cells, by that table.
 void plan_list_slots(const struct plan *plan, struct planned_run run, uint32_t table,

@@ -36,20 +36,22 @@ static void retire(struct step *step)
 
 static void release_ticket(struct step *step)
 {
-    wire_put(&step->op->client->output, MESSAGE_RELEASE, step->id, step->corrupt.data,
-             step->corrupt.size);
+    if (step->state >= STEP_ASKED) {
+        wire_put(&step->op->client->output, MESSAGE_RELEASE, step->id, step->corrupt.data,
+                 step->corrupt.size);
+    }
     retire(step);
 }
 
-// A step that movers are at work on stays MOVING, and they retire it.
+// A step that movers are at work on stays theirs, and they retire it.
 static void abandon(struct step *step)
 {
     if (step->state == STEP_ASKED || step->state == STEP_PUBLISHING) {
         TAILQ_REMOVE(&step->op->client->awaited, step, link);
         release_ticket(step);
-    } else if (step->state == STEP_SEALED) {
+    } else if (step->state == STEP_SIZED || step->state == STEP_SEALED) {
         release_ticket(step);
-    } else if (step->state == STEP_MOVING) {
+    } else if (step->state == STEP_MEASURING || step->state == STEP_MOVING) {
         step->status = KVF_CANCELLED;
         mover_dequeue(step);
         if (step->batches_in_flight == 0) {
@@ -125,7 +127,10 @@ static void conclude(struct step *step, kvf_status status, uint32_t failed_chunk
     }
     while (op->status == KVF_PENDING && op->done_count < op->wanted_count &&
            op_step(op, op->done_count)->state == STEP_DONE) {
-        op->done_count++;
+        const struct step *done = op_step(op, op->done_count++);
+        if (op->done_count < op->wanted_count && done[1].runs->band != done->runs->band) {
+            pthread_cond_broadcast(&op->client->changed);
+        }
     }
     if (op->status == KVF_PENDING && op->done_count == op->wanted_count) {
         op_end(op, op->failure);
@@ -158,6 +163,24 @@ static void publish_sealed(const kvf_op *op)
     }
 }
 
+// In order, since a reserve names the one before it.
+static void ask_for_sized(const kvf_op *op)
+{
+    kvf_client *client = op->client;
+    for (uint32_t i = op->done_count; i < op->asked_count; i++) {
+        struct step *step = op_step(op, i);
+        if (step->state == STEP_MEASURING) {
+            return;
+        }
+        if (step->state == STEP_SIZED) {
+            step->id = ++client->last_id;
+            step->state = STEP_ASKED;
+            TAILQ_INSERT_TAIL(&client->awaited, step, link);
+            step_write_request(step, &client->output);
+        }
+    }
+}
+
 static uint32_t first_corrupt_chunk(const struct step *step)
 {
     const struct piece *pieces = step->pieces.data;
@@ -173,6 +196,11 @@ void step_moved(struct step *step, const char *why)
 {
     kvf_status status = step->corrupt.failed ? KVF_NO_MEMORY : step->status;
     uint32_t failed_chunk = step->runs[0].chunk;
+    if (status == KVF_OK && step->state == STEP_MEASURING) {
+        step->state = STEP_SIZED;
+        ask_for_sized(step->op);
+        return;
+    }
     if (status == KVF_OK && step->op->plan.direction == KV_PACK) {
         step->state = STEP_SEALED;
         publish_sealed(step->op);
@@ -223,21 +251,29 @@ static bool may_ask(const kvf_op *op, const struct step *step)
                      window->pinned_bytes + step->pinned_bytes <= most_pinned_bytes;
 }
 
+static void begin(struct step *step)
+{
+    kvf_op *op = step->op;
+    struct window *window = window_of(op);
+    window->step_count++;
+    window->moved_bytes += step->moved_bytes;
+    window->pinned_bytes += step->pinned_bytes;
+    op->active_count++;
+    step->begun_ns = clock_now_ns();
+    step->state = STEP_MEASURING;
+    step->status = op->plan.direction == KV_PACK ? step_list_shards(step) : KVF_OK;
+    if (step->status == KVF_OK && op->compresses) {
+        mover_enqueue(step);
+    } else {
+        step_moved(step, kvf_last_error());
+    }
+}
+
 static void ask_for_steps(kvf_op *op)
 {
-    kvf_client *client = op->client;
     while (op->asked_count < MIN(op->wanted_count, op->keyed_count) &&
            may_ask(op, op_step(op, op->asked_count))) {
-        struct step *step = op_step(op, op->asked_count++);
-        struct window *window = window_of(op);
-        window->step_count++;
-        window->moved_bytes += step->moved_bytes;
-        window->pinned_bytes += step->pinned_bytes;
-        op->active_count++;
-        step->id = ++client->last_id;
-        step->state = STEP_ASKED;
-        TAILQ_INSERT_TAIL(&client->awaited, step, link);
-        step_write_request(step, &client->output);
+        begin(op_step(op, op->asked_count++));
     }
     if (op->asked_count >= op->wanted_count) {
         stop_asking(op);
@@ -266,14 +302,21 @@ void ops_add(kvf_client *client, kvf_op *op)
     link_wake_by(client, op->deadline_ns);
 }
 
+static uint32_t last_chunk_in(const kvf_op *op, uint32_t step_count)
+{
+    uint32_t chunk = 0;
+    for (const struct step *step = op_step(op, 0); step < op_step(op, step_count); step++) {
+        chunk = MAX(chunk, step->runs[step->run_count - 1].chunk);
+    }
+    return chunk;
+}
+
 void op_derive_keys(kvf_op *op, kvf_prompt *prompt)
 {
     kvf_client *client = op->client;
     bool goes_on = true;
     for (uint32_t count = 1; goes_on; count = MIN(count * KEYED_GROWTH, op_step_count(op))) {
-        const struct step *last = op_step(op, count - 1);
-        kvf_status status =
-            plan_fill_keys(&op->plan, prompt, last->runs[last->run_count - 1].chunk);
+        kvf_status status = plan_fill_keys(&op->plan, prompt, last_chunk_in(op, count));
         pthread_mutex_lock(&client->lock);
         if (op->is_asking && status == KVF_OK) {
             op->keyed_count = count;

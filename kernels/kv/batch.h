@@ -27,11 +27,12 @@ struct kv_layer {
 struct kv_cell {
     uint64_t offset; // in the pool
     uint64_t seed;
-    uint64_t checksum;   // an unpack that computes another one zeroes what it wrote
-    uint32_t first_slot; // where this cell's tokens begin in the batch's slots
-    uint32_t span;       // CUDA: which of the batch's spans holds it
-    uint16_t layer;      // index in the batch's layers
-    uint16_t head;       // counted from the first that the pages hold
+    uint64_t checksum;    // an unpack that computes another one zeroes what it wrote
+    uint32_t coded_bytes; // its size under the code of codec.h, or 0 if it is raw
+    uint32_t first_slot;  // where this cell's tokens begin in the batch's slots
+    uint32_t span;        // CUDA: which of the batch's spans holds it
+    uint16_t layer;       // index in the batch's layers
+    uint16_t head;        // counted from the first that the pages hold
     uint16_t token_count;
 };
 
@@ -52,9 +53,11 @@ struct kv_batch {
     uint32_t slot_count;
     const struct kv_span *spans; // CUDA only
     uint32_t span_count;
-    uint64_t *checksums; // out: what each cell's bytes came to
-    bool pinned;         // CUDA: every span is pinned
-    bool awaited;        // CUDA: nothing follows, so spin for the end
+    uint64_t *results; // out: the checksum of each cell's entries, or its coded size
+    uint16_t *scratch; // CPU: CODEC_MAX_CELL_BYTES, if anything is measured or coded
+    bool measures; // a pack that writes nothing, and finds what the code would make of each cell
+    bool pinned;   // CUDA: every span is pinned
+    bool awaited;  // CUDA: nothing follows, so spin for the end
 };
 
 #ifdef __CUDACC__

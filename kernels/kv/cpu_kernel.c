@@ -2,7 +2,7 @@
 // hashed in registers, and written with stores that bypass the cache. So the hashing hides behind
 // the waits for memory, and what is hashed is exactly what is delivered.
 //
-// The build compiles this file once for each instruction set, and names its entry KV_CPU_RUN.
+// A coded cell passes through scratch memory, which stays in the cache.
 #include "kernels/kv/cpu.h"
 
 #include <string.h>
@@ -16,7 +16,7 @@
 #include <xxhash.h>
 
 #include "base/util.h"
-#include "kernels/kv/shard.h"
+#include "kernels/kv/cpu_codec.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -222,7 +222,7 @@ static uint32_t count_abreast(const struct kv_batch *batch, uint32_t first)
     uint32_t count = 1;
     while (count < MIN(MOST_ABREAST, batch->cell_count - first) &&
            cells[count].layer == cells->layer && cells[count].first_slot == cells->first_slot &&
-           cells[count].token_count == cells->token_count &&
+           cells[count].token_count == cells->token_count && cells[count].coded_bytes == 0 &&
            cells[count].head == cells->head + count) {
         count++;
     }
@@ -252,8 +252,52 @@ static void pack_abreast(const struct kv_batch *batch, uint32_t first, uint32_t 
     }
     for (uint32_t head = 0; head < count; head++) {
         pack_padding(&streams[head]);
-        batch->checksums[first + head] = checksum_of(&streams[head]);
+        batch->results[first + head] = checksum_of(&streams[head]);
     }
+}
+
+static struct codec_layout layout_of(const struct kv_batch *batch, const struct kv_cell *cell)
+{
+    return codec_lay_out(batch->layers[cell->layer].entry_bytes, cell->token_count);
+}
+
+static struct codec_layout gather_in_scratch(const struct kv_batch *batch,
+                                             const struct kv_cell *cell)
+{
+    const struct kv_layer *layer = &batch->layers[cell->layer];
+    struct rows rows;
+    list_rows(batch, cell, &rows);
+    size_t lead = divide_up(PREFETCH_BYTES, layer->entry_bytes) * layer->part_count;
+    uint8_t *next = (uint8_t *)batch->scratch;
+    for (size_t i = 0; i < rows.count; i++) {
+        struct row row = rows.items[i];
+        ASSERT(row.address != NULL);
+        const uint8_t *later = rows.items[i + lead < rows.count ? i + lead : i].address;
+        for (size_t offset = 0; offset < row.size_bytes; offset += LINE_BYTES) {
+            __builtin_prefetch(later + offset, 0, SECOND_LEVEL_CACHE);
+        }
+        next = mempcpy(next, row.address, row.size_bytes);
+    }
+    struct codec_layout layout = layout_of(batch, cell);
+    uint16_t *end = batch->scratch + layout.segment_count * CODEC_SEGMENT_VALUES;
+    memset(next, 0, (size_t)((uint8_t *)end - next));
+    return layout;
+}
+
+static void measure_cell(const struct kv_batch *batch, uint32_t index)
+{
+    struct codec_layout layout = gather_in_scratch(batch, &batch->cells[index]);
+    batch->results[index] = KV_CPU(measure)(&layout, batch->scratch);
+}
+
+static void pack_coded(const struct kv_batch *batch, uint32_t index)
+{
+    const struct kv_cell *cell = &batch->cells[index];
+    struct codec_layout layout = gather_in_scratch(batch, cell);
+    KV_CPU(encode)(&layout, batch->scratch, batch->pool + cell->offset, cell->coded_bytes);
+    size_t raw_bytes = (size_t)cell->token_count * batch->layers[cell->layer].entry_bytes;
+    batch->results[index] =
+        XXH3_64bits_withSeed(batch->scratch, round_up(raw_bytes, CELL_ALIGNMENT), cell->seed);
 }
 
 static void clear_rows(const struct rows *rows)
@@ -273,21 +317,31 @@ static void unpack_cell(const struct kv_batch *batch, uint32_t index)
     list_rows(batch, cell, &rows);
     struct stream stream;
     open_stream(&stream, batch, cell);
+    if (cell->coded_bytes > 0) {
+        struct codec_layout layout = layout_of(batch, cell);
+        KV_CPU(decode)(&layout, stream.stored, cell->coded_bytes, batch->scratch);
+        stream.stored = (uint8_t *)batch->scratch;
+    }
     unpack_rows(&stream, &rows);
-    batch->checksums[index] = checksum_of(&stream);
-    if (batch->checksums[index] != cell->checksum) {
+    batch->results[index] = checksum_of(&stream);
+    if (batch->results[index] != cell->checksum) {
         clear_rows(&rows);
     }
 }
 
-void KV_CPU_RUN(const struct kv_batch *batch)
+void KV_CPU(run)(const struct kv_batch *batch)
 {
-    for (uint32_t i = 0, count = 1; i < batch->cell_count; i += count) {
-        if (batch->direction == KV_PACK) {
+    for (uint32_t i = 0, count; i < batch->cell_count; i += count) {
+        count = 1;
+        if (batch->direction == KV_UNPACK) {
+            unpack_cell(batch, i);
+        } else if (batch->measures) {
+            measure_cell(batch, i);
+        } else if (batch->cells[i].coded_bytes > 0) {
+            pack_coded(batch, i);
+        } else {
             count = count_abreast(batch, i);
             pack_abreast(batch, i, count);
-        } else {
-            unpack_cell(batch, i);
         }
     }
     finish_streaming();

@@ -22,7 +22,7 @@ constexpr size_t SPANS_PER_CALL = 256;
 struct Lane {
     uint8_t *staging;
     size_t staging_bytes;
-    uint8_t *host_plan; // pinned: the batch's layers, cells and slots, then its checksums
+    uint8_t *host_plan; // pinned: the batch's layers, cells and slots, then its results
     uint8_t *device_plan;
     size_t plan_bytes;
     cudaEvent_t handed_over; // from one of the two streams to the other
@@ -42,14 +42,14 @@ struct Direction {
 struct PlanLayout {
     size_t cells;
     size_t slots;
-    size_t checksums;
+    size_t results;
     size_t end;
 
     explicit PlanLayout(const kv_batch &batch)
         : cells(batch.layer_count * sizeof(kv_layer)),
           slots(cells + batch.cell_count * sizeof(kv_cell)),
-          checksums(slots + (batch.slot_count + batch.slot_count % 2) * sizeof(int32_t)),
-          end(checksums + batch.cell_count * sizeof(uint64_t))
+          results(slots + (batch.slot_count + batch.slot_count % 2) * sizeof(int32_t)),
+          end(results + batch.cell_count * sizeof(uint64_t))
     {
     }
 };
@@ -90,10 +90,10 @@ void write_plan(const Lane &lane, const kv_batch &batch, const PlanLayout &layou
     memcpy(lane.host_plan, batch.layers, batch.layer_count * sizeof(kv_layer));
     memcpy(lane.host_plan + layout.slots, batch.slots, batch.slot_count * sizeof(int32_t));
     kv_cell *cells = reinterpret_cast<kv_cell *>(lane.host_plan + layout.cells);
+    memcpy(cells, batch.cells, batch.cell_count * sizeof(kv_cell));
     uint32_t span = 0;
     uint64_t span_start = 0;
-    for (uint32_t i = 0; i < batch.cell_count; i++) {
-        cells[i] = batch.cells[i];
+    for (uint32_t i = 0; i < batch.cell_count && !batch.measures; i++) {
         for (; span < cells[i].span; span++) {
             span_start += batch.spans[span].size_bytes;
         }
@@ -154,10 +154,10 @@ kvf_status launch_kernel(const Lane &lane, const kv_batch &batch, const PlanLayo
         reinterpret_cast<const kv_layer *>(lane.device_plan),
         reinterpret_cast<const kv_cell *>(lane.device_plan + layout.cells),
         reinterpret_cast<const int32_t *>(lane.device_plan + layout.slots),
-        reinterpret_cast<uint64_t *>(lane.host_plan + layout.checksums),
+        reinterpret_cast<uint64_t *>(lane.host_plan + layout.results),
         kv::default_secret(),
     };
-    kv::Kernel kernel = kv::choose_kernel(batch.direction, alignment);
+    kv::Kernel kernel = kv::choose_kernel(batch.direction, batch.measures, alignment);
     kernel<<<batch.cell_count, kv::BLOCK_THREADS, 0, stream>>>(launch);
     CUDA_TRY(cudaGetLastError());
     return KVF_OK;
@@ -171,12 +171,16 @@ kvf_status enqueue(Direction &direction, const Lane &lane, const kv_batch &batch
     bool packing = batch.direction == KV_PACK;
     cudaStream_t first = packing ? direction.kernels : direction.copies;
     cudaStream_t second = packing ? direction.copies : direction.kernels;
-    CUDA_TRY(cudaMemcpyAsync(lane.device_plan, lane.host_plan, layout.checksums,
+    CUDA_TRY(cudaMemcpyAsync(lane.device_plan, lane.host_plan, layout.results,
                              cudaMemcpyHostToDevice, first));
     kvf_status status =
         packing ? launch_kernel(lane, batch, layout, first) : copy_spans(lane, batch, first);
     if (status != KVF_OK) {
         return status;
+    }
+    if (batch.measures) {
+        CUDA_TRY(cudaEventRecord(done, first));
+        return KVF_OK;
     }
     CUDA_TRY(cudaEventRecord(lane.handed_over, first));
     CUDA_TRY(cudaStreamWaitEvent(second, lane.handed_over));
@@ -209,17 +213,19 @@ kvf_status run(kv_cuda_mover *mover, uint32_t lane_index, const kv_batch *batch)
         return status;
     }
     CUDA_TRY(cudaEventSynchronize(done));
-    memcpy(batch->checksums, lane.host_plan + layout.checksums, layout.end - layout.checksums);
+    memcpy(batch->results, lane.host_plan + layout.results, layout.end - layout.results);
     return KVF_OK;
 }
 
 // Loading a kernel at its first launch would wait for whatever the device is running.
 kvf_status load_kernels()
 {
-    for (kv_direction direction : {KV_PACK, KV_UNPACK}) {
-        for (uint32_t alignment : {1, 4, 16}) {
+    for (uint32_t alignment : {1, 4, 16}) {
+        for (kv::Kernel kernel : {kv::choose_kernel(KV_PACK, true, alignment),
+                                  kv::choose_kernel(KV_PACK, false, alignment),
+                                  kv::choose_kernel(KV_UNPACK, false, alignment)}) {
             cudaFuncAttributes attributes;
-            CUDA_TRY(cudaFuncGetAttributes(&attributes, kv::choose_kernel(direction, alignment)));
+            CUDA_TRY(cudaFuncGetAttributes(&attributes, kernel));
         }
     }
     return KVF_OK;

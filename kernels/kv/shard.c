@@ -1,11 +1,13 @@
 #include "kernels/kv/shard.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "base/util.h"
+#include "kernels/kv/cpu.h"
 
 enum {
     SHARD_VERSION = 1
@@ -54,6 +56,20 @@ void shard_seal(uint8_t *shard, const struct shard_identity *identity,
     memset(shard + end, 0, round_up(end, SHARD_ALIGNMENT) - end);
 }
 
+static bool has_sound_size(const struct shard_cell *cell, uint32_t token_count)
+{
+    uint64_t padded_bytes = round_up(cell->raw_bytes, CELL_ALIGNMENT);
+    if (cell->codec == CODEC_RAW) {
+        return cell->stored_bytes == padded_bytes;
+    }
+    return cell->codec == CODEC_EXPONENTS && token_count > 0 &&
+           token_count <= KVF_MAX_CHUNK_TOKENS && cell->raw_bytes % token_count == 0 &&
+           codec_takes(cell->raw_bytes / token_count) && cell->stored_bytes % CELL_ALIGNMENT == 0 &&
+           cell->stored_bytes < padded_bytes &&
+           cell->stored_bytes >=
+               codec_lay_out(cell->raw_bytes / token_count, token_count).exceptions;
+}
+
 bool shard_find_cell(const uint8_t *shard, uint64_t shard_bytes,
                      const struct shard_identity *identity, uint32_t layer, struct shard_cell *cell)
 {
@@ -65,22 +81,43 @@ bool shard_find_cell(const uint8_t *shard, uint64_t shard_bytes,
         return false;
     }
     memcpy(cell, shard + sizeof header + index * sizeof *cell, sizeof *cell);
-    return cell->codec == CODEC_RAW && cell->raw_bytes > 0 &&
-           cell->stored_bytes == round_up(cell->raw_bytes, CELL_ALIGNMENT) &&
+    return cell->raw_bytes > 0 && has_sound_size(cell, identity->token_count) &&
            cell->offset >= directory_bytes && cell->offset % CELL_ALIGNMENT == 0 &&
            (uint64_t)cell->offset + cell->stored_bytes <= shard_bytes;
 }
 
-bool shard_verify(const uint8_t *shard, uint64_t shard_bytes, const struct shard_identity *identity)
+static bool is_whole(const uint8_t *shard, uint64_t shard_bytes,
+                     const struct shard_identity *identity, uint16_t *scratch)
 {
     for (uint32_t i = 0; i < identity->layer_count; i++) {
         uint32_t layer = identity->first_layer + i;
         struct shard_cell cell;
-        if (!shard_find_cell(shard, shard_bytes, identity, layer, &cell) ||
-            cell.checksum != XXH3_64bits_withSeed(shard + cell.offset, cell.stored_bytes,
+        if (!shard_find_cell(shard, shard_bytes, identity, layer, &cell)) {
+            return false;
+        }
+        const void *entries = shard + cell.offset;
+        if (cell.codec == CODEC_EXPONENTS) {
+            struct codec_layout layout =
+                codec_lay_out(cell.raw_bytes / identity->token_count, identity->token_count);
+            kv_cpu_kernel(0)->decode(&layout, entries, cell.stored_bytes, scratch);
+            entries = scratch;
+        }
+        if (cell.checksum != XXH3_64bits_withSeed(entries, round_up(cell.raw_bytes, CELL_ALIGNMENT),
                                                   cell_seed(identity, layer))) {
             return false;
         }
     }
     return true;
+}
+
+kvf_status shard_verify(const uint8_t *shard, uint64_t shard_bytes,
+                        const struct shard_identity *identity)
+{
+    uint16_t *scratch = malloc(CODEC_MAX_CELL_BYTES);
+    if (!scratch) {
+        return KVF_NO_MEMORY;
+    }
+    kvf_status status = is_whole(shard, shard_bytes, identity, scratch) ? KVF_OK : KVF_CORRUPT;
+    free(scratch);
+    return status;
 }

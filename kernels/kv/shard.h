@@ -1,7 +1,8 @@
 // The stored form of KV, the same in RAM and on disk. docs/formats.md draws it.
 //
 // A shard is one head of one chunk over a run of layers: a header, a directory, and a *cell* for
-// each layer. A cell is that layer's entries, token after token, padded with zeros.
+// each layer. A cell is that layer's entries, token after token, padded with zeros; or those in
+// the code of codec.h, if that is shorter.
 #ifndef KVFERRY_KERNELS_KV_SHARD_H
 #define KVFERRY_KERNELS_KV_SHARD_H
 
@@ -11,6 +12,7 @@ enum {
     SHARD_ALIGNMENT = 4096, // what O_DIRECT asks for
     CELL_ALIGNMENT = 256,   // above 240, so that XXH3 always takes the one path that CUDA has
     CODEC_RAW = 0,
+    CODEC_EXPONENTS = 1,
 };
 
 // What a reader asks for. It seeds the checksums, so bytes from anywhere else fail them.
@@ -24,7 +26,7 @@ struct shard_identity {
 };
 
 struct shard_cell {
-    uint64_t checksum;     // XXH3-64 of the stored bytes, seeded by cell_seed
+    uint64_t checksum;     // XXH3-64 of the padded entries, seeded by cell_seed
     uint32_t offset;       // from the start of the shard
     uint32_t stored_bytes; // with the padding
     uint32_t raw_bytes;    // of the entries themselves
@@ -47,8 +49,8 @@ bool shard_find_cell(const uint8_t *shard, uint64_t shard_bytes,
                      const struct shard_identity *identity, uint32_t layer,
                      struct shard_cell *cell);
 
-// Checks every cell, with no knowledge of the model.
-bool shard_verify(const uint8_t *shard, uint64_t shard_bytes,
-                  const struct shard_identity *identity);
+// Checks every cell, with no knowledge of the model. KVF_OK, KVF_CORRUPT or KVF_NO_MEMORY.
+kvf_status shard_verify(const uint8_t *shard, uint64_t shard_bytes,
+                        const struct shard_identity *identity);
 
 #endif

@@ -17,10 +17,7 @@ bool handle_reserve(struct store *store, struct session *session, struct message
 {
     struct message whole = *message;
     const struct reserve_request *request = MESSAGE_TAKE(message, struct reserve_request, 1);
-    // One run of a fetch from a peer may be many here, since shards keep the layers that they have.
-    uint32_t most_runs = session->kind == SESSION_CLIENT ? MAX_RUNS : UINT32_MAX;
-    if (!request || request->common.run_count == 0 || request->common.run_count > most_runs ||
-        !shape_is_valid(&request->shape)) {
+    if (!request || request->common.run_count == 0 || !shape_is_valid(&request->shape)) {
         return false;
     }
     uint32_t run_count = request->common.run_count;

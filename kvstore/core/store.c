@@ -17,6 +17,7 @@ static kvf_status open_parts(struct store *store, const struct store_config *con
     TRY(index_open(&store->index, (config->ram_bytes + config->disk_bytes) / PAGE_BYTES));
     TRY(reuse_open(&store->reuse, config->learns));
     store->quotas = config->quotas;
+    store->compresses = config->compresses;
     for (size_t tier = 0; tier < TIERS; tier++) {
         TRY(policy_open(&store->policies[tier], &store->reuse, store->index.chunks.capacity,
                         store->quotas.count + 1));
@@ -123,7 +124,7 @@ static bool handle_hello(struct store *store, struct session *session, struct me
     store->engine_count += session->has_pool;
     session->passed_fd = session->has_pool ? store->pool.fd : -1;
     struct hello_reply reply = {PROTOCOL_VERSION, store->epoch, store->pool.size_bytes,
-                                store->pool.slab_bytes};
+                                store->pool.slab_bytes, store->compresses};
     session_reply(session, MESSAGE_HELLO, message->frame.id, &reply, sizeof reply);
     return true;
 }

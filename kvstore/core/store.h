@@ -110,6 +110,7 @@ struct session {
 struct store {
     uint64_t epoch;
     uint64_t started_ns;
+    uint64_t compresses;     // as in the config
     uint64_t original_pages; // ever stored, copies apart
     uint32_t session_count;
     uint32_t engine_count; // the clients that have the pool

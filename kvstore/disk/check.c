@@ -37,8 +37,10 @@ static kvf_status check_shard(struct checker *checker, uint64_t offset, uint64_t
     ssize_t result = pread(checker->directory.data_fd, checker->shard, size, (off_t)offset);
     if (result != (ssize_t)size) {
         *damage = result < 0 ? error_text(errno) : "the read came short";
-    } else if (!shard_verify(checker->shard, size, identity)) {
-        *damage = "a checksum fails";
+    } else {
+        kvf_status status = shard_verify(checker->shard, size, identity);
+        TRY(status == KVF_NO_MEMORY ? FAIL_NO_MEMORY() : KVF_OK);
+        *damage = status == KVF_OK ? NULL : "a checksum fails";
     }
     checker->report->checked_shards++;
     checker->report->checked_bytes += size;

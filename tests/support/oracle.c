@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tests/support/codec_reference.h"
+
 enum {
     POISON = 0xff,
     GUARD_BYTES = 256,
@@ -249,7 +251,11 @@ static void imagine_entry(struct rank *rank, const kvf_layer_pages *pages, uint6
                        block * part->block_stride + place * part->token_stride +
                        head * part->head_stride;
         for (uint64_t i = 0; i < part->entry_bytes; i++, position++) {
-            bits = position % 8 == 0 ? mix_bits(seed + position) : bits >> 8;
+            if (rank->model->shrinks && position % 2 == 0) {
+                bits = value_like_kv(mix_bits(seed + position), position / 2);
+            } else {
+                bits = position % 8 == 0 ? mix_bits(seed + position) : bits >> 8;
+            }
             row[i] = (uint8_t)bits;
         }
     }

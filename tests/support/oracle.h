@@ -27,6 +27,7 @@ struct model {
     const char *opaque_layout;
     uint32_t opaque_block_tokens;
     uint8_t weights; // models that differ in this have other fingerprints and other KV
+    bool shrinks;    // its KV is not random bytes, and so compresses
     kvf_namespace *space;
 };
 
