@@ -29,6 +29,6 @@ kvf_status engine_follow(struct engine *engine)
                            step.input_bytes)) {
             return KVF_OK;
         }
-        runner_launch(engine->runner, &step, mark);
+        runner_launch(engine->runner, &step, mark, follower_gate(&step.load_id));
     }
 }

@@ -6,10 +6,15 @@
 #include "base/thread.h"
 #include "engine/state.h"
 
-static bool restore(void *engine, struct sequence *sequence)
+enum {
+    MOST_PREFETCHED = 16
+};
+
+static bool restore(void *context, struct sequence *sequence)
 {
-    return tiers_restore(((struct engine *)engine)->tiers, sequence,
-                         &((struct job *)sequence)->entry);
+    struct engine *engine = context;
+    return tiers_restore(engine->tiers, sequence, &((struct job *)sequence)->entry,
+                         &engine->scheduler);
 }
 
 static bool save(void *engine, struct sequence *sequence, uint32_t end_token)
@@ -110,6 +115,19 @@ static bool poll_tiers(struct engine *engine)
     return engine->tiers && tiers_poll(engine->tiers, &engine->scheduler);
 }
 
+// For the first few that must wait, while their KV would fit on the device: RAM holds more.
+static void prefetch_for_waiting(struct engine *engine)
+{
+    struct sequence *sequence = TAILQ_FIRST(&engine->scheduler.waiting);
+    uint64_t tokens = 0;
+    uint64_t pool_tokens = (uint64_t)engine->model.block_count * engine->model.block_tokens;
+    for (int i = 0;
+         sequence && i < MOST_PREFETCHED && (tokens += sequence->token_count) <= pool_tokens;
+         i++, sequence = TAILQ_NEXT(sequence, link)) {
+        tiers_prefetch(engine->tiers, sequence, &((struct job *)sequence)->entry);
+    }
+}
+
 static bool launch_step(struct engine *engine)
 {
     if (!scheduler_can_plan(&engine->scheduler)) {
@@ -122,11 +140,16 @@ static bool launch_step(struct engine *engine)
         return false;
     }
     struct packed_step packed;
+    engine->launched_ns[mark] = clock_now_ns();
     if (runner_pack(engine->runner, &engine->steps[mark], mark, &packed) == KVF_OK) {
+        const struct sequence *overlapping = engine->steps[mark].overlapping;
+        struct layer_gate gate = overlapping
+                                     ? tiers_gate(engine->tiers, overlapping, &packed.load_id)
+                                     : (struct layer_gate){0};
         ranks_send(engine->ranks, CHANNEL_STEPS, &packed, sizeof packed);
         ranks_send(engine->ranks, CHANNEL_STEPS, runner_input(engine->runner, mark),
                    packed.input_bytes);
-        runner_launch(engine->runner, &packed, mark);
+        runner_launch(engine->runner, &packed, mark, gate);
     } else {
         fail(engine);
     }
@@ -146,8 +169,14 @@ static void complete_step(struct engine *engine)
          safetensors_check_unchanged(engine->tensors, false) != KVF_OK)) {
         fail(engine);
     }
-    scheduler_complete(&engine->scheduler, &engine->steps[mark],
-                       engine->mailbox.has_failed ? NULL : drawn);
+    const struct schedule *step = &engine->steps[mark];
+    uint64_t began_ns = MAX(engine->launched_ns[mark], engine->completed_ns);
+    engine->completed_ns = clock_now_ns();
+    costs_note_step(&engine->costs, step, engine->completed_ns - began_ns);
+    if (step->overlapping) {
+        tiers_end_overlap(engine->tiers, step->overlapping, &engine->scheduler);
+    }
+    scheduler_complete(&engine->scheduler, step, engine->mailbox.has_failed ? NULL : drawn);
 }
 
 // Returns whether anything happened that another round could follow up.
@@ -157,6 +186,7 @@ static bool run_round(struct engine *engine)
     bool has_news = poll_tiers(engine);
     scheduler_admit(&engine->scheduler);
     if (engine->tiers) {
+        prefetch_for_waiting(engine);
         tiers_await_lookups(engine->tiers);
         has_news |= poll_tiers(engine);
     }

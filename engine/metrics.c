@@ -25,6 +25,8 @@ static void write_counter(struct buffer *out, const char *name, const char *help
 static void write_scheduler(struct buffer *out, const struct scheduler_counts *counts)
 {
     write_counter(out, "engine_steps_total", "Forward passes.", counts->steps);
+    write_counter(out, "engine_overlapping_steps_total",
+                  "Those that began before their load had ended.", counts->overlapping_steps);
     write_counter(out, "engine_computed_tokens_total", "Tokens that went through the model.",
                   counts->rows);
     write_counter(out, "engine_prompt_tokens_total", "Tokens of the prompts that were answered.",
@@ -70,6 +72,9 @@ void engine_metrics(struct engine *engine, struct buffer *out)
                                      {"load", stats.tiers.failed_loads},
                                      {"save", stats.tiers.failed_saves},
                                      {0}});
+    write_counter(out, "engine_passed_over_tokens_total",
+                  "Tokens that the store had, and that were quicker to compute than to load.",
+                  stats.tiers.passed_over_tokens);
     const uint64_t *handoffs = stats.tiers.handoffs;
     write_labelled(out, "engine_handoffs_total", "counter",
                    "Prompts prefilled for another engine, and by another for this one.", "result",

@@ -180,6 +180,17 @@ static kvf_status allocate_pool(struct engine *engine, const struct engine_param
     return model_allocate_pages(model, (uint32_t)block_count);
 }
 
+// In multiplications for a layer. Attention reaches about half the rate of a matrix product.
+static struct costs costs_of(const struct config *config)
+{
+    double query_width = (double)config->head_count * config->head_dim;
+    double kv_width = (double)config->kv_head_count * config->head_dim;
+    return (struct costs){
+        .token_work = config->width * (2 * query_width + 2 * kv_width + 3.0 * config->mlp_width),
+        .pair_work = 2 * 2 * query_width,
+    };
+}
+
 kvf_status engine_open_model(struct engine *engine, const struct engine_params *params,
                              struct device_params *limits)
 {
@@ -192,5 +203,6 @@ kvf_status engine_open_model(struct engine *engine, const struct engine_params *
     TRY(runner_open(model, limits, engine->facts.max_model_len, &engine->runner));
     TRY(model->share.rank_count > 1 ? connect_ranks(engine) : KVF_OK);
     TRY(allocate_pool(engine, params));
-    return runner_warm_up(engine->runner);
+    engine->costs = costs_of(&engine->config);
+    return runner_warm_up(engine->runner, &engine->costs);
 }

@@ -79,6 +79,8 @@ static kvf_status open_tiers(struct engine *engine, const struct engine_params *
         .config_json = engine->config_text.data,
         .timeout_ms = params->store_timeout_ms,
         .handoff_timeout_ms = params->handoff_timeout_ms,
+        .costs = &engine->costs,
+        .always_loads = params->always_loads,
     };
     bool is_leader = ranks_own(engine->ranks) == 0;
     if (is_leader) {

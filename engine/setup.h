@@ -33,6 +33,7 @@ struct engine_params {
     const char *socket_path;        // NULL for no store
     const char *const *store_flags; // NULL unless the store is embedded
     uint32_t store_timeout_ms;
+    bool always_loads;
     uint32_t handoff_timeout_ms;
     uint32_t max_recomputes; // required
 };

@@ -77,6 +77,9 @@ struct engine {
     struct runner *runner;
     struct scheduler scheduler;
     struct schedule steps[MARK_COUNT];
+    uint64_t launched_ns[MARK_COUNT];
+    uint64_t completed_ns;
+    struct costs costs;
     uint64_t launched_count;
     uint64_t completed_count;
 

@@ -360,7 +360,9 @@ typedef struct kvf_match {
     uint32_t stored_tokens; /* where the chunk that holds its last token ends; pass it to a load */
     uint32_t ram_tokens;    /* how many of `tokens` are in this node's RAM */
     uint32_t peer_tokens;   /* how many must come from another node; the rest are on disk */
-    bool peers_unasked;     /* without KVF_LOOKUP_LOCAL there might be more, after a miss too */
+    uint32_t ram_prefix_tokens; /* how many of the first are all in RAM */
+    uint32_t fetch_ms;  /* to bring the others there, at the rates last measured; 0 if unknown */
+    bool peers_unasked; /* without KVF_LOOKUP_LOCAL there might be more, after a miss too */
 } kvf_match;
 
 /*
@@ -370,6 +372,20 @@ typedef struct kvf_match {
  */
 KVF_API kvf_status kvf_lookup(kvf_client *client, kvf_prompt *prompt,
                               const kvf_lookup_params *params, kvf_match *match);
+
+typedef struct kvf_prefetch_params {
+    size_t size;
+    uint32_t first_token;
+    uint32_t end_token; /* a match's `stored_tokens`; default: the end of the last full chunk */
+} kvf_prefetch_params;
+
+/*
+ * Asks the store to bring a prompt's chunks from its disk or its peers into RAM, for a load that
+ * will come later. It returns at once and needs no lookup: the store goes as far as the first chunk
+ * that it cannot get, while no load waits, and for up to half of its RAM. `params` may be NULL.
+ */
+KVF_API kvf_status kvf_prefetch(kvf_client *client, kvf_prompt *prompt,
+                                const kvf_prefetch_params *params);
 
 typedef struct kvf_hold_params {
     size_t size;

@@ -32,6 +32,8 @@ const struct flag store_flags[] = {
     {"disk-size", OPTION_SIZE, FIELD(disk_bytes), "SIZE", "the disk tier, over all its drives"},
     {"disk-writes-per-day", OPTION_SIZE, FIELD(daily_write_bytes), "SIZE",
      "spare the drives: write no more, over all of them (default: no limit)"},
+    {"disk-read-limit", OPTION_SIZE, FIELD(read_limit_bytes), "SIZE",
+     "read no more in a second, over all drives (default: no limit)"},
     {"compression", OPTION_TEXT, FIELD(compression), "WHEN",
      "of bfloat16, without loss: on, off, or auto for where it is faster (default)"},
     {"eviction", OPTION_TEXT, FIELD(eviction), "NAME", "learned or lru (default: learned)"},
@@ -106,6 +108,10 @@ static kvf_status check_disks(const struct store_config *config)
     }
     if (config->disk_bytes == 0) {
         return FAIL(KVF_INVALID, "--disk needs a --disk-size, such as 100GiB");
+    }
+    if (config->read_limit_bytes > 0 && config->read_limit_bytes < MIB * config->disks.count) {
+        return FAIL(KVF_INVALID, "--disk-read-limit is %s, and the least is 1MiB for each --disk",
+                    format_size(config->read_limit_bytes).text);
     }
     uint64_t drive_bytes = config->disk_bytes / config->disks.count;
     if (drive_bytes < MIN_DRIVE_BYTES || drive_bytes > MAX_TIER_BYTES) {

@@ -33,6 +33,7 @@ struct store_config {
     struct text_list disks;
     uint64_t disk_bytes;        // over all drives
     uint64_t daily_write_bytes; // likewise; 0 for no limit
+    uint64_t read_limit_bytes;  // a second, likewise
     const char *compression;
     uint64_t compresses; // from `compression`: see hello_reply
     const char *eviction;

@@ -44,6 +44,7 @@ enum message_type {
     MESSAGE_HANDOFF_TAKE = 15,    // handoff_request, keys, the giving node's name -> likewise
     MESSAGE_HANDOFF_FINISH = 16,  // with a give's id: all is stored, and the lease stays; no reply
     MESSAGE_HANDOFF_ABANDON = 17, // with either's id, over or not: its lease ends; no reply
+    MESSAGE_PREFETCH = 18,        // prefetch_request, shard_runs; no reply
 
     // Between stores only: see kvstore/peers/messages.h.
     MESSAGE_HINTS = 64,   // hints; no reply
@@ -101,6 +102,9 @@ struct lookup_reply {
     uint32_t state_count; // for the keys before the stop, and for the key that caused it
     uint32_t tail_count;
     uint32_t peers_unasked; // though they may have more
+    uint32_t unused;
+    uint64_t disk_bytes_per_second; // as measured, or 0
+    uint64_t peer_bytes_per_second;
 };
 
 struct tail_place {
@@ -114,6 +118,7 @@ struct chunk_state {
     uint16_t in_ram;
     uint16_t at_peers; // and not here
     uint16_t has_shards;
+    uint64_t disk_bytes; // that are not in RAM
 };
 
 // What the client made of a lookup, for the metrics.
@@ -189,6 +194,12 @@ struct fetched_piece {
     uint16_t shard_layer_count;
     uint16_t first_layer;
     uint16_t layer_count;
+};
+
+struct prefetch_request {
+    uint64_t run_bytes; // on average
+    uint32_t run_count;
+    uint32_t unused;
 };
 
 struct hold_request {

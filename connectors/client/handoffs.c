@@ -111,11 +111,7 @@ static struct handoff_request describe(const kvf_handoff_params *params)
             request.first_chunks[i] = request.key_count - 1;
         }
     }
-    for (uint32_t i = 0; i < space->layer_count; i++) {
-        const kvf_layer_spec *layer = &space->layers[i].spec;
-        uint64_t entries = layer->attention == KVF_ATTENTION_STATE ? 1 : params->end_token;
-        request.size_bytes += entries * layer->head_count * layer->entry_bytes;
-    }
+    request.size_bytes = namespace_kv_bytes(space, params->end_token);
     return request;
 }
 

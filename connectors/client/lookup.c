@@ -135,6 +135,7 @@ static kvf_status run_lookup(struct lookup *lookup)
     TRY(match_full_chunks(lookup));
     TRY(match_tails(lookup));
     kvf_match *best = &lookup->matcher.best;
+    best->fetch_ms = matcher_fetch_ms(&lookup->matcher, &lookup->chain.counts);
     bool could_be_longer =
         lookup->matcher.most_tokens - best->tokens >= lookup->matcher.token_multiple;
     best->peers_unasked = could_be_longer && (lookup->chain.counts.peers_unasked ||

@@ -41,6 +41,8 @@ void matcher_offer(struct matcher *matcher, uint32_t end_token, struct chunk_sta
     uint32_t last = (end_token - 1) / chunk_tokens;
     uint32_t ram_tokens = 0;
     uint32_t peer_tokens = 0;
+    uint32_t ram_prefix_tokens = tokens;
+    uint64_t disk_bytes = 0;
     for (uint32_t chunk = last + 1; chunk-- > 0;) {
         struct chunk_state held = chunk == last ? state : matcher->chain[chunk];
         uint16_t needed = needed_groups(matcher, chunk, tokens);
@@ -48,11 +50,34 @@ void matcher_offer(struct matcher *matcher, uint32_t end_token, struct chunk_sta
             return;
         }
         uint32_t count = MIN(chunk_tokens, tokens - chunk * chunk_tokens);
-        ram_tokens += (held.in_ram & needed) == needed ? count : 0;
+        if ((held.in_ram & needed) == needed) {
+            ram_tokens += count;
+        } else {
+            ram_prefix_tokens = chunk * chunk_tokens;
+            disk_bytes += held.disk_bytes;
+        }
         peer_tokens += (held.at_peers & needed) != 0 ? count : 0;
     }
     matcher->best.tokens = tokens;
     matcher->best.stored_tokens = end_token;
     matcher->best.ram_tokens = ram_tokens;
     matcher->best.peer_tokens = peer_tokens;
+    matcher->best.ram_prefix_tokens = ram_prefix_tokens;
+    matcher->disk_bytes = disk_bytes;
+}
+
+// The size of what peers hold is not known here, so it is taken as raw.
+uint32_t matcher_fetch_ms(const struct matcher *matcher, const struct lookup_reply *rates)
+{
+    const uint64_t bytes[] = {matcher->disk_bytes,
+                              namespace_kv_bytes(matcher->space, matcher->best.peer_tokens)};
+    const uint64_t per_second[] = {rates->disk_bytes_per_second, rates->peer_bytes_per_second};
+    uint64_t total_ms = 0;
+    for (size_t i = 0; i < COUNT_OF(bytes); i++) {
+        if (bytes[i] > 0 && per_second[i] == 0) {
+            return 0;
+        }
+        total_ms += bytes[i] > 0 ? divide_up(bytes[i] * 1000, per_second[i]) : 0;
+    }
+    return (uint32_t)MIN(total_ms, UINT32_MAX);
 }

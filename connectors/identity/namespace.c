@@ -295,3 +295,14 @@ void kvf_namespace_free(kvf_namespace *space)
         free(space);
     }
 }
+
+uint64_t namespace_kv_bytes(const kvf_namespace *space, uint32_t token_count)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < space->layer_count && token_count > 0; i++) {
+        const kvf_layer_spec *layer = &space->layers[i].spec;
+        uint64_t entries = layer->attention == KVF_ATTENTION_STATE ? 1 : token_count;
+        bytes += entries * layer->head_count * layer->entry_bytes;
+    }
+    return bytes;
+}

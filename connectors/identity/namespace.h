@@ -35,6 +35,9 @@ struct kvf_namespace {
 
 kvf_namespace *namespace_retain(kvf_namespace *space);
 
+// Of all layers and heads for that many tokens, raw and with no regard to windows.
+uint64_t namespace_kv_bytes(const kvf_namespace *space, uint32_t token_count);
+
 static inline const struct layer *namespace_layer(const kvf_namespace *space, uint32_t group,
                                                   uint32_t ordinal)
 {

@@ -118,7 +118,8 @@ static void add_and_norm(const struct model *model, const struct batch *batch, b
                          model->config->norm_epsilon, batch->row_count, model->hidden);
 }
 
-static void run_attention(const struct model *model, const struct batch *batch, uint32_t index)
+static void run_attention(const struct model *model, const struct batch *batch, uint32_t index,
+                          struct layer_gate gate)
 {
     const struct config *config = model->config;
     const struct layer *layer = &model->layers[index];
@@ -133,6 +134,9 @@ static void run_attention(const struct model *model, const struct batch *batch, 
     apply(model, batch, layer->qkv, model->hidden, model->wide);
     model->ops->rope_write(model->device, batch, &shape, model->angles, layer->query_norm,
                            layer->key_norm, config->norm_epsilon, model->wide, layer->pages);
+    if (gate.await) {
+        gate.await(gate.context, index);
+    }
     model->ops->attend(model->device, batch, &shape, model->wide, layer->pages, model->inner);
     apply_and_sum(model, batch, layer->output);
 }
@@ -146,7 +150,7 @@ static void run_mlp(const struct model *model, const struct batch *batch, const 
 }
 
 void model_forward(const struct model *model, const struct batch *batch,
-                   const struct drawn *previous)
+                   const struct drawn *previous, struct layer_gate gate)
 {
     const struct config *config = model->config;
     model->ops->embed(model->device, batch, model->embeddings, previous, model->residual);
@@ -154,7 +158,7 @@ void model_forward(const struct model *model, const struct batch *batch,
                             config->rope.scale, model->angles);
     for (uint32_t i = 0; i < config->layer_count; i++) {
         add_and_norm(model, batch, i > 0, model->layers[i].attention_norm);
-        run_attention(model, batch, i);
+        run_attention(model, batch, i, gate);
         add_and_norm(model, batch, true, model->layers[i].mlp_norm);
         run_mlp(model, batch, &model->layers[i]);
     }

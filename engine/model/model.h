@@ -71,9 +71,15 @@ uint64_t model_entry_bytes(const struct model *model);
 uint64_t model_page_bytes(const struct model *model);
 kvf_status model_allocate_pages(struct model *model, uint32_t block_count);
 
+// Called on the host before a layer's attention is queued. The device works on meanwhile.
+struct layer_gate {
+    void (*await)(void *context, uint32_t layer); // may be NULL
+    void *context;
+};
+
 // Queues the pass, which writes the rows' KV and leaves the input to `head` in `hidden`.
 void model_forward(const struct model *model, const struct batch *batch,
-                   const struct drawn *previous);
+                   const struct drawn *previous, struct layer_gate gate);
 
 // Queues the logits of those rows of `hidden`. Only rank 0 gets them, in `logits`.
 void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t count);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "engine/model/draws.h"
 
@@ -177,8 +178,11 @@ static void pad(struct packer *packer, uint32_t row_count)
 static struct packed_step end_packing(const struct packer *packer, uint32_t draw_count,
                                       bool has_graph)
 {
-    return (struct packed_step){packer->batch, draw_count, packer->draw_places,
+    return (struct packed_step){packer->batch,
+                                draw_count,
+                                packer->draw_places,
                                 packer->at.blocks + packer->block_count * sizeof(int32_t),
+                                0,
                                 has_graph};
 }
 
@@ -209,8 +213,8 @@ static uint32_t graph_rows(const struct runner *runner, uint32_t row_count)
 kvf_status runner_pack(struct runner *runner, const struct schedule *step, uint32_t mark,
                        struct packed_step *packed)
 {
-    bool has_graph =
-        step->row_count == step->work_count && step->row_count <= runner->most_graph_rows;
+    bool has_graph = !step->overlapping && step->row_count == step->work_count &&
+                     step->row_count <= runner->most_graph_rows;
     uint32_t rows = has_graph ? graph_rows(runner, step->row_count) : step->row_count;
     struct packer packer = start_packing(runner, mark, rows, has_graph ? rows : step->work_count,
                                          has_graph ? rows : step->draw_count);
@@ -234,14 +238,15 @@ static struct sections sections_of(const struct packed_step *step)
     return place_sections(step->batch.row_count, step->batch.sequence_count, step->draw_places);
 }
 
-static void forward(const struct runner *runner, const struct packed_step *step)
+static void forward(const struct runner *runner, const struct packed_step *step,
+                    struct layer_gate gate)
 {
     const char *input = runner->input.device;
     struct batch batch = step->batch;
     batch.rows = (const void *)input;
     batch.sequences = (const void *)(input + sections_of(step).sequences);
     batch.blocks = (const void *)(input + sections_of(step).blocks);
-    model_forward(runner->model, &batch, (const struct drawn *)runner->drawn.device);
+    model_forward(runner->model, &batch, (const struct drawn *)runner->drawn.device, gate);
 }
 
 // One rank draws for all, so that they cannot come to differ.
@@ -261,7 +266,8 @@ static void draw_tokens(const struct runner *runner, const struct packed_step *s
     model_share_draws(model, drawn, step->draw_count);
 }
 
-void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark)
+void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark,
+                   struct layer_gate gate)
 {
     const struct model *model = runner->model;
     model->ops->upload(model->device, runner->input.device, runner_input(runner, mark),
@@ -269,7 +275,7 @@ void runner_launch(const struct runner *runner, const struct packed_step *step, 
     if (step->has_graph) {
         model->ops->graph_launch(model->device, runner->graphs[step->batch.row_count]);
     } else {
-        forward(runner, step);
+        forward(runner, step, gate);
     }
     if (step->draw_count > 0) {
         draw_tokens(runner, step, mark);
@@ -290,7 +296,7 @@ static kvf_status run_on_nothing(struct runner *runner, const struct packer *pac
 {
     struct packed_step step = end_packing(packer, packer->batch.sequence_count, false);
     memset(packer->host + packer->at.draws, 0, step.input_bytes - packer->at.draws);
-    runner_launch(runner, &step, 0);
+    runner_launch(runner, &step, 0, (struct layer_gate){0});
     const struct drawn *drawn = NULL;
     return runner_wait(runner, 0, &drawn);
 }
@@ -306,13 +312,13 @@ static kvf_status warm_up_singles(struct runner *runner, uint32_t row_count)
     }
     struct packed_step step = end_packing(&packer, 0, false);
     model->ops->graph_begin(model->device);
-    forward(runner, &step);
+    forward(runner, &step, (struct layer_gate){0});
     return model_explain(model, model->ops->graph_end(model->device, &runner->graphs[row_count]),
                          "record a graph");
 }
 
 // It writes no KV, and attends to whatever the first block holds.
-static kvf_status warm_up_prefill(struct runner *runner)
+static kvf_status warm_up_prefill(struct runner *runner, struct costs *costs)
 {
     uint32_t row_count = runner->longest_prefill;
     struct packer packer = start_packing(runner, 0, row_count, 1, 1);
@@ -321,15 +327,18 @@ static kvf_status warm_up_prefill(struct runner *runner)
         rows[i] = (struct batch_row){0, i, NO_SLOT};
     }
     packer.block_count = (uint32_t)divide_up(row_count, runner->model->block_tokens);
-    return run_on_nothing(runner, &packer);
+    uint64_t start_ns = clock_now_ns();
+    TRY(run_on_nothing(runner, &packer));
+    costs_note_prefill(costs, row_count, clock_now_ns() - start_ns);
+    return KVF_OK;
 }
 
 // A GPU loads each kernel when it is first used.
-kvf_status runner_warm_up(struct runner *runner)
+kvf_status runner_warm_up(struct runner *runner, struct costs *costs)
 {
     TRY(warm_up_singles(runner, 1));
     for (uint32_t rows = 2; rows <= runner->most_graph_rows; rows++) {
         TRY(graph_rows(runner, rows) == rows ? warm_up_singles(runner, rows) : KVF_OK);
     }
-    return runner->most_graph_rows > 0 ? warm_up_prefill(runner) : KVF_OK;
+    return runner->most_graph_rows > 0 ? warm_up_prefill(runner, costs) : KVF_OK;
 }

@@ -3,7 +3,7 @@
 #define KVFERRY_ENGINE_MODEL_RUNNER_H
 
 #include "engine/model/model.h"
-#include "engine/scheduler/scheduler.h"
+#include "engine/scheduler/costs.h"
 
 struct runner;
 
@@ -13,6 +13,7 @@ struct packed_step {
     uint32_t draw_count;
     uint32_t draw_places; // that the input has room for
     uint64_t input_bytes;
+    uint64_t load_id; // of the joint transfer whose layers it awaits, or 0
     bool has_graph;
 };
 
@@ -22,7 +23,7 @@ kvf_status runner_open(const struct model *model, const struct device_params *li
 void runner_close(struct runner *runner);
 
 // Once the model has its pages: runs it once, and records the graphs, so that no request waits.
-kvf_status runner_warm_up(struct runner *runner);
+kvf_status runner_warm_up(struct runner *runner, struct costs *costs);
 
 // `mark` is below MARK_COUNT, and is a step's own until runner_wait returns. Rank 0 packs the step
 // into that mark's input, and the other ranks copy it into theirs.
@@ -31,7 +32,8 @@ kvf_status runner_pack(struct runner *runner, const struct schedule *step, uint3
                        struct packed_step *packed);
 
 // Queues the step.
-void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark);
+void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark,
+                   struct layer_gate gate);
 
 // Only rank 0 gets the draws.
 kvf_status runner_wait(struct runner *runner, uint32_t mark, const struct drawn **drawn);

@@ -52,6 +52,10 @@ struct schedule {
     uint32_t work_count;
     uint32_t row_count;
     uint32_t draw_count;
+
+    // Its load is still going, so each layer must wait for it. Call scheduler_restored when the
+    // step is over, and then scheduler_complete.
+    struct sequence *overlapping;
 };
 
 struct scheduler_counts {
@@ -67,6 +71,7 @@ struct scheduler_counts {
     uint64_t accepted_tokens;
     uint64_t preemptions;
     uint64_t resumed_tokens; // restored from the tiers after a preemption
+    uint64_t overlapping_steps;
 };
 
 TAILQ_HEAD(sequence_queue, sequence);
@@ -107,8 +112,19 @@ void scheduler_plan(struct scheduler *scheduler, struct schedule *step);
 void scheduler_complete(struct scheduler *scheduler, const struct schedule *step,
                         const struct drawn *drawn);
 
+// Whether no sequence has anything to compute.
+bool scheduler_is_idle(const struct scheduler *scheduler);
+
+// Of a sequence that is RESTORING. Its load brings all up to `end_token`, or nothing, layer by
+// layer.
+void scheduler_expect_layers(struct sequence *sequence, uint32_t end_token);
+
+// Likewise. Its load brings only those tokens, which begin with a block, and it computes the ones
+// before meanwhile.
+void scheduler_expect_back(struct sequence *sequence, uint32_t first_token, uint32_t end_token);
+
 struct restored {
-    uint32_t end_token;  // the blocks hold KV up to here, if that is past planned_count
+    uint32_t end_token;  // the load has brought KV up to here, if that is past where it began
     uint32_t disk_count; // of the tokens that were loaded
     uint32_t peer_count; // likewise
     uint32_t held_count; // tokens that the tiers need not be offered

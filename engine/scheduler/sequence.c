@@ -167,6 +167,9 @@ void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool)
     if (is_touched && sequence->planned_count % sequence->block_tokens != 0) {
         return; // a step is writing to the block that would be given up, or a save reading it
     }
+    if (sequence->coming.stage != COMING_NONE) {
+        return;
+    }
     uint32_t first = sequence->planned_count;
     int32_t block = KVF_NO_BLOCK;
     for (uint32_t i = first / sequence->block_tokens;
@@ -212,4 +215,5 @@ void sequence_release(struct sequence *sequence, struct block_pool *pool)
     sequence->planned_count = 0;
     sequence->computed_count = 0;
     sequence->saved_count = 0;
+    sequence->coming.stage = COMING_NONE;
 }

@@ -13,6 +13,21 @@ enum sequence_state {
     SEQUENCE_ENDED,
 };
 
+// How a sequence computes beside its own load.
+enum coming_stage {
+    COMING_NONE,
+    COMING_LAYERS,  // RESTORING: a step may go on from the load's end, awaiting each layer
+    COMING_IN_STEP, // one does, and what it computes stands only if the load succeeds
+    COMING_BACK,    // RUNNING: it computes up to the load's start
+    COMING_ARRIVED, // and from there skips to the end, since the load is over
+};
+
+struct coming {
+    enum coming_stage stage;
+    uint32_t first_token;
+    uint32_t end_token;
+};
+
 #define NO_GAP UINT32_MAX
 
 enum {
@@ -45,6 +60,7 @@ struct sequence {
     uint32_t computed_count; // tokens with KV now
     uint32_t saved_count;    // tokens that the tiers have, or were offered
     uint32_t gap_token;      // where the first save that failed began
+    struct coming coming;
     struct cached_tokens cached;
 
     int32_t *blocks;

@@ -14,9 +14,29 @@ struct errand {
 struct follower {
     struct ranks *ranks;
     struct rank_pages own;
-    LIST_HEAD(, errand) errands;
     struct buffer body;
+
+    // The thread that runs the steps reads the errands. The other changes them, under the lock.
+    pthread_mutex_t lock;
+    pthread_cond_t has_begun;
+    LIST_HEAD(, errand) errands;
+    uint64_t last_id;    // orders come in the order of their ids
+    uint64_t awaited_id; // its op is in use, and must not be freed
 };
+
+// A process is one rank, to its end.
+static struct follower own_follower = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                                       .has_begun = PTHREAD_COND_INITIALIZER};
+
+static kvf_op *find_op(const struct follower *follower, uint64_t id)
+{
+    const struct errand *errand = LIST_FIRST(&follower->errands);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not follow LIST_REMOVE to the head
+    while (errand && errand->outcome.id != id) {
+        errand = LIST_NEXT(errand, link);
+    }
+    return errand ? errand->op : NULL;
+}
 
 static void receive(struct follower *follower, void *bytes, size_t size_bytes)
 {
@@ -55,7 +75,11 @@ static void start_errand(struct follower *follower, const struct order *order)
         errand->outcome.status = start_op(follower, order, &errand->op);
         errand->outcome.done_token = order->move.first_token;
     }
+    pthread_mutex_lock(&follower->lock);
     LIST_INSERT_HEAD(&follower->errands, errand, link);
+    follower->last_id = order->id;
+    pthread_cond_signal(&follower->has_begun);
+    pthread_mutex_unlock(&follower->lock);
 }
 
 static void take_order(struct follower *follower)
@@ -66,21 +90,20 @@ static void take_order(struct follower *follower)
         start_errand(follower, &order);
         return;
     }
-    struct errand *errand;
-    LIST_FOREACH(errand, &follower->errands, link) {
-        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not follow LIST_REMOVE to the head
-        if (errand->outcome.id == order.id && errand->op) {
-            kvf_op_cancel(errand->op);
-        }
+    kvf_op *op = find_op(follower, order.id);
+    if (op) {
+        kvf_op_cancel(op);
     }
 }
 
 // An answer never blocks, since the leader may be waiting for us to take an order.
 static void report(struct follower *follower)
 {
+    pthread_mutex_lock(&follower->lock);
     for (struct errand *errand = LIST_FIRST(&follower->errands), *next; errand; errand = next) {
         next = LIST_NEXT(errand, link);
-        if (errand->op && kvf_op_released(errand->op)) {
+        if (errand->op && errand->outcome.id != follower->awaited_id &&
+            kvf_op_released(errand->op)) {
             errand->outcome.status = kvf_op_poll(errand->op);
             errand->outcome.done_token = kvf_op_done_token(errand->op);
             kvf_op_free(errand->op);
@@ -92,6 +115,7 @@ static void report(struct follower *follower)
             free(errand);
         }
     }
+    pthread_mutex_unlock(&follower->lock);
 }
 
 static void *run_errands(void *argument)
@@ -110,9 +134,33 @@ static void *run_errands(void *argument)
 kvf_status follow_transfers(struct ranks *ranks, const struct tiers_params *params,
                             const struct model *model)
 {
-    static struct follower follower; // a process is one rank, to its end
-    follower.ranks = ranks;
-    TRY(rank_pages_open(&follower.own, params, model));
+    own_follower.ranks = ranks;
+    TRY(rank_pages_open(&own_follower.own, params, model));
     pthread_t thread;
-    return thread_start(&thread, "kvf-transfers", run_errands, &follower);
+    return thread_start(&thread, "kvf-transfers", run_errands, &own_follower);
+}
+
+// A load that has no op any more has ended, and the leader hears how.
+static void await_layer(void *load_id, uint32_t layer)
+{
+    struct follower *follower = &own_follower;
+    uint64_t id = *(const uint64_t *)load_id;
+    pthread_mutex_lock(&follower->lock);
+    while (follower->last_id < id) {
+        pthread_cond_wait(&follower->has_begun, &follower->lock);
+    }
+    kvf_op *op = find_op(follower, id);
+    follower->awaited_id = id;
+    pthread_mutex_unlock(&follower->lock);
+    if (op) {
+        await_layer_of_op(op, layer);
+    }
+    pthread_mutex_lock(&follower->lock);
+    follower->awaited_id = 0;
+    pthread_mutex_unlock(&follower->lock);
+}
+
+struct layer_gate follower_gate(uint64_t *load_id)
+{
+    return (struct layer_gate){*load_id != 0 ? await_layer : NULL, load_id};
 }

@@ -62,4 +62,7 @@ bool joint_finish(struct joint *joint);
 kvf_status follow_transfers(struct ranks *ranks, const struct tiers_params *params,
                             const struct model *model);
 
+// For a follower's step, which awaits the layers of the load that has this id, unless it is 0.
+struct layer_gate follower_gate(uint64_t *load_id);
+
 #endif

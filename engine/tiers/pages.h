@@ -3,6 +3,7 @@
 #define KVFERRY_ENGINE_TIERS_PAGES_H
 
 #include "engine/model/model.h"
+#include "engine/scheduler/costs.h"
 
 struct tiers_params {
     const char *socket_path;
@@ -12,6 +13,8 @@ struct tiers_params {
     kvf_digest fingerprint;
     uint32_t timeout_ms; // of a transfer
     uint32_t handoff_timeout_ms;
+    const struct costs *costs; // which the engine's thread keeps up to date
+    bool always_loads;
 };
 
 struct rank_pages {
@@ -25,6 +28,7 @@ struct rank_pages {
 // A load or a save, the same on every rank.
 struct move {
     bool is_load;
+    bool is_by_layer;
     uint32_t first_token;
     uint32_t end_token;
     uint32_t stored_tokens;
@@ -40,5 +44,9 @@ kvf_status rank_pages_extend(const struct rank_pages *own, kvf_prompt **prompt, 
                              const uint32_t *tokens, uint32_t token_count);
 kvf_status rank_pages_move(const struct rank_pages *own, struct move move, kvf_prompt *prompt,
                            kvf_block_table table, kvf_op **op);
+
+// A layer_gate for a load by layer, whose op is the context. A layer that is long in coming would
+// hold up the whole engine, so then it cancels the load, and the step's work on it is void.
+void await_layer_of_op(void *op, uint32_t layer);
 
 #endif

@@ -2,110 +2,32 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/thread.h"
+#include "engine/tiers/state.h"
 
 #define LOOKUP_GRACE_NS (2 * NS_PER_MS)
 #define SAVE_PATIENCE_NS (500 * NS_PER_MS) // while a sequence waits for its blocks
 
-struct transfer {
-    STAILQ_ENTRY(transfer) link;
-    struct sequence *sequence;
-    struct tiers_entry *entry;
-    uint64_t started_ns;
-    uint32_t first_token;
-    bool is_restore;
-    struct take_plan take;
-    kvf_status lookup_status;
-    kvf_match match;
-    struct joint joint; // not started if a restore has nothing to load
-};
-
-STAILQ_HEAD(transfer_queue, transfer);
-
-struct tiers {
-    struct rank_pages own;
-    struct joints joints;
-    struct handoffs handoffs;
-
-    struct transfer_queue moving;
-    uint32_t transfer_count;
-    bool has_new_lookups;
-    uint64_t complained_ns;
-    struct tiers_report counts;
-
-    // A restore's prompt is the lookup thread's from `asking` until `answered`.
-    pthread_t thread;
-    bool has_thread;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    struct transfer_queue asking;
-    struct transfer_queue answered;
-    bool is_closing;
-};
-
-static kvf_status update_prompt(const struct tiers *tiers, const struct sequence *sequence,
-                                struct tiers_entry *entry)
+kvf_status tiers_update_prompt(const struct tiers *tiers, const struct sequence *sequence,
+                               struct tiers_entry *entry)
 {
     return rank_pages_extend(&tiers->own, &entry->prompt, entry->salt, sequence->tokens,
                              sequence->token_count);
 }
 
-static kvf_status start_moving(struct tiers *tiers, struct transfer *transfer, uint32_t first_token,
-                               uint32_t end_token)
+kvf_status tiers_start_move(struct tiers *tiers, struct transfer *transfer)
 {
-    transfer->first_token = first_token;
-    struct move move = {transfer->is_restore, first_token, end_token,
-                        transfer->match.stored_tokens};
-    return joint_start(&tiers->joints, &transfer->joint, move, transfer->sequence,
+    return joint_start(&tiers->joints, &transfer->joint, transfer->move, transfer->sequence,
                        transfer->entry->prompt, transfer->entry->salt);
 }
 
-// ---- The lookup thread ----
-
-static kvf_status look_up_and_load(struct tiers *tiers, struct transfer *transfer)
-{
-    const struct sequence *sequence = transfer->sequence;
-    kvf_lookup_params params = KVF_INIT(kvf_lookup_params, .spare_tokens = 1,
-                                        .flags = transfer->take.is_local ? KVF_LOOKUP_LOCAL : 0);
-    TRY(update_prompt(tiers, sequence, transfer->entry));
-    TRY(kvf_lookup(tiers->own.client, transfer->entry->prompt, &params, &transfer->match));
-    // To add part of a block to a device hit, computing is quicker than moving its whole chunk.
-    uint32_t first = sequence->planned_count;
-    uint32_t least_gain = first == 0 || transfer->take.is_taken ? 1 : sequence->block_tokens;
-    return transfer->match.tokens >= first + least_gain
-               ? start_moving(tiers, transfer, first, transfer->match.tokens)
-               : KVF_OK;
-}
-
-static void *run_lookups(void *argument)
-{
-    struct tiers *tiers = argument;
-    pthread_mutex_lock(&tiers->lock);
-    while (!tiers->is_closing) {
-        struct transfer *transfer = STAILQ_FIRST(&tiers->asking);
-        if (!transfer) {
-            pthread_cond_wait(&tiers->changed, &tiers->lock);
-            continue;
-        }
-        pthread_mutex_unlock(&tiers->lock);
-        transfer->lookup_status = look_up_and_load(tiers, transfer);
-        pthread_mutex_lock(&tiers->lock);
-        STAILQ_REMOVE_HEAD(&tiers->asking, link);
-        STAILQ_INSERT_TAIL(&tiers->answered, transfer, link);
-        pthread_cond_broadcast(&tiers->changed);
-    }
-    pthread_mutex_unlock(&tiers->lock);
-    return NULL;
-}
-
-// ---- The engine's thread ----
-
 static struct transfer *transfer_create(struct sequence *sequence, struct tiers_entry *entry,
-                                        bool is_restore)
+                                        struct move move)
 {
     struct transfer *transfer = malloc(sizeof *transfer);
     if (transfer) {
@@ -113,7 +35,7 @@ static struct transfer *transfer_create(struct sequence *sequence, struct tiers_
             .sequence = sequence,
             .entry = entry,
             .started_ns = clock_now_ns(),
-            .is_restore = is_restore,
+            .move = move,
             .match.size = sizeof(kvf_match),
         };
     }
@@ -124,7 +46,8 @@ void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_ent
                 const struct scheduler *scheduler)
 {
     if (entry->handoff.asked.role != HANDOFF_NONE) {
-        kvf_prompt *prompt = update_prompt(tiers, sequence, entry) == KVF_OK ? entry->prompt : NULL;
+        kvf_prompt *prompt =
+            tiers_update_prompt(tiers, sequence, entry) == KVF_OK ? entry->prompt : NULL;
         handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, &scheduler->pool);
     }
 }
@@ -139,13 +62,30 @@ void tiers_decline(const struct tiers *tiers, const struct handoff *handoff)
     handoffs_decline(&tiers->handoffs, handoff);
 }
 
-bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry)
+// While a transfer is going, the prompt may be the lookup thread's. A hand-off fetches by itself.
+void tiers_prefetch(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry)
 {
-    struct transfer *transfer = transfer_create(sequence, entry, true);
+    if (!entry->was_prefetched && sequence->transfer_count == 0 &&
+        entry->handoff.asked.role != HANDOFF_TAKE) {
+        entry->was_prefetched = true;
+        if (tiers_update_prompt(tiers, sequence, entry) == KVF_OK) {
+            kvf_prefetch(tiers->own.client, entry->prompt, NULL);
+        }
+    }
+}
+
+bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
+                   const struct scheduler *scheduler)
+{
+    struct move move = {.is_load = true, .first_token = sequence->planned_count};
+    struct transfer *transfer = transfer_create(sequence, entry, move);
     if (!transfer) {
         return false;
     }
     transfer->take = handoff_plan_restore(&entry->handoff);
+    transfer->costs = *tiers->costs;
+    transfer->device_was_idle = scheduler_is_idle(scheduler);
+    entry->was_prefetched = false;
     pthread_mutex_lock(&tiers->lock);
     STAILQ_INSERT_TAIL(&tiers->asking, transfer, link);
     pthread_cond_broadcast(&tiers->changed);
@@ -158,9 +98,10 @@ bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_
 bool tiers_save(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
                 uint32_t end_token)
 {
-    struct transfer *transfer = transfer_create(sequence, entry, false);
-    if (!transfer || update_prompt(tiers, sequence, entry) != KVF_OK ||
-        start_moving(tiers, transfer, sequence->saved_count, end_token) != KVF_OK) {
+    struct move move = {.first_token = sequence->saved_count, .end_token = end_token};
+    struct transfer *transfer = transfer_create(sequence, entry, move);
+    if (!transfer || tiers_update_prompt(tiers, sequence, entry) != KVF_OK ||
+        tiers_start_move(tiers, transfer) != KVF_OK) {
         tiers->counts.failed_saves++;
         free(transfer);
         return false;
@@ -185,7 +126,7 @@ void tiers_await_lookups(struct tiers *tiers)
 }
 
 // A store in trouble fails every request, so the log hears of it now and then.
-static void note_failure(struct tiers *tiers, uint64_t *count, const char *what, kvf_status status)
+void tiers_note_failure(struct tiers *tiers, uint64_t *count, const char *what, kvf_status status)
 {
     (*count)++;
     if (log_is_due(&tiers->complained_ns)) {
@@ -194,69 +135,71 @@ static void note_failure(struct tiers *tiers, uint64_t *count, const char *what,
     }
 }
 
-static struct restored end_restore(struct tiers *tiers, const struct transfer *transfer)
-{
-    if (transfer->lookup_status != KVF_OK && transfer->lookup_status != KVF_MISS) {
-        note_failure(tiers, &tiers->counts.failed_lookups, "lookup", transfer->lookup_status);
-    }
-    const kvf_match *match = &transfer->match;
-    if (!transfer->joint.op) {
-        return (struct restored){.held_count = match->tokens};
-    }
-    kvf_status status = transfer->joint.outcome.status;
-    if (status == KVF_OK) {
-        histogram_add(&tiers->counts.restores, clock_now_ns() - transfer->started_ns);
-    } else if (status != KVF_CANCELLED) {
-        note_failure(tiers, &tiers->counts.failed_loads, "load", status);
-    }
-    uint32_t end = MAX(transfer->joint.outcome.done_token, transfer->first_token);
-    uint32_t loaded = end - transfer->sequence->planned_count;
-    uint32_t peer_count = MIN(match->peer_tokens, loaded);
-    return (struct restored){
-        .end_token = end,
-        .disk_count =
-            MIN(match->tokens - match->ram_tokens - match->peer_tokens, loaded - peer_count),
-        .peer_count = peer_count,
-        .held_count = status == KVF_OK ? end : 0,
-    };
-}
-
 static void end_transfer(struct tiers *tiers, struct transfer *transfer,
                          struct scheduler *scheduler)
 {
     kvf_status status = transfer->joint.outcome.status;
-    if (transfer->is_restore) {
-        struct restored restored = end_restore(tiers, transfer);
-        if (transfer->take.is_taken) {
-            handoff_end_restore(&tiers->handoffs, &transfer->entry->handoff, transfer->take,
-                                status != KVF_OK, &restored);
-        }
-        scheduler_restored(scheduler, transfer->sequence, restored);
+    if (transfer->move.is_load) {
+        restore_end(tiers, transfer, scheduler);
     } else {
         if (status != KVF_OK) {
-            note_failure(tiers, &tiers->counts.failed_saves, "save", status);
+            tiers_note_failure(tiers, &tiers->counts.failed_saves, "save", status);
         }
-        scheduler_saved(scheduler, transfer->sequence, transfer->first_token, status);
+        scheduler_saved(scheduler, transfer->sequence, transfer->move.first_token, status);
     }
     kvf_op_free(transfer->joint.op);
     free(transfer);
     tiers->transfer_count--;
 }
 
-static bool is_over(struct tiers *tiers, struct transfer *transfer,
-                    const struct scheduler *scheduler)
+static bool is_in_step(const struct transfer *transfer)
 {
-    if (!transfer->joint.op) {
-        return true;
+    return transfer->move.is_load && transfer->sequence->coming.stage == COMING_IN_STEP;
+}
+
+// Returns whether the scheduler has anything new to do.
+static bool watch(struct tiers *tiers, struct transfer *transfer, const struct scheduler *scheduler)
+{
+    if (transfer->move.is_load) {
+        return restore_watch(tiers, transfer, scheduler);
     }
-    enum sequence_state state = transfer->sequence->state;
-    bool keeps_others_waiting = scheduler->is_starved && state != SEQUENCE_RUNNING &&
-                                !transfer->entry->handoff.has_lease &&
-                                clock_now_ns() > transfer->started_ns + SAVE_PATIENCE_NS;
-    if (transfer->is_restore ? state == SEQUENCE_ENDED : keeps_others_waiting) {
+    if (scheduler->is_starved && transfer->sequence->state != SEQUENCE_RUNNING &&
+        !transfer->entry->handoff.has_lease &&
+        clock_now_ns() > transfer->started_ns + SAVE_PATIENCE_NS) {
         joint_cancel(&tiers->joints, &transfer->joint);
     }
-    return joint_finish(&transfer->joint);
+    return false;
+}
+
+static struct transfer *find_overlapped(const struct tiers *tiers, const struct sequence *sequence)
+{
+    struct transfer *transfer = STAILQ_FIRST(&tiers->moving);
+    while (transfer && !(transfer->sequence == sequence && is_in_step(transfer))) {
+        transfer = STAILQ_NEXT(transfer, link);
+    }
+    ASSERT(transfer != NULL);
+    return transfer;
+}
+
+struct layer_gate tiers_gate(const struct tiers *tiers, const struct sequence *sequence,
+                             uint64_t *load_id)
+{
+    const struct joint *joint = &find_overlapped(tiers, sequence)->joint;
+    *load_id = joint->outcome.id;
+    return (struct layer_gate){await_layer_of_op, joint->op};
+}
+
+// Every rank has seen its load end or has cancelled it, so the answers are on their way.
+void tiers_end_overlap(struct tiers *tiers, const struct sequence *sequence,
+                       struct scheduler *scheduler)
+{
+    struct transfer *transfer = find_overlapped(tiers, sequence);
+    for (joints_listen(&tiers->joints); !joint_finish(&transfer->joint);
+         joints_listen(&tiers->joints)) {
+        nanosleep(&(struct timespec){.tv_nsec = TRANSFER_POLL_NS}, NULL);
+    }
+    STAILQ_REMOVE(&tiers->moving, transfer, transfer, link);
+    end_transfer(tiers, transfer, scheduler);
 }
 
 bool tiers_poll(struct tiers *tiers, struct scheduler *scheduler)
@@ -270,7 +213,8 @@ bool tiers_poll(struct tiers *tiers, struct scheduler *scheduler)
     bool has_news = false;
     for (struct transfer *transfer = STAILQ_FIRST(&polled), *next; transfer; transfer = next) {
         next = STAILQ_NEXT(transfer, link);
-        if (is_over(tiers, transfer, scheduler)) {
+        has_news |= transfer->joint.op && watch(tiers, transfer, scheduler);
+        if (!transfer->joint.op || (!is_in_step(transfer) && joint_finish(&transfer->joint))) {
             end_transfer(tiers, transfer, scheduler);
             has_news = true;
         } else {
@@ -299,7 +243,7 @@ static kvf_status start(struct tiers *tiers, const struct tiers_params *params,
                         const struct model *model)
 {
     TRY(rank_pages_open(&tiers->own, params, model));
-    TRY(thread_start(&tiers->thread, "kvf-lookups", run_lookups, tiers));
+    TRY(thread_start(&tiers->thread, "kvf-lookups", lookups_run, tiers));
     tiers->has_thread = true;
     return KVF_OK;
 }
@@ -312,6 +256,9 @@ kvf_status tiers_open(const struct tiers_params *params, const struct model *mod
     *tiers = (struct tiers){
         .joints = {.ranks = ranks, .own = &tiers->own, .lock = PTHREAD_MUTEX_INITIALIZER},
         .handoffs = {.own = &tiers->own, .timeout_ms = params->handoff_timeout_ms},
+        .costs = params->costs,
+        .layer_count = model->config->layer_count,
+        .always_loads = params->always_loads,
         .moving = STAILQ_HEAD_INITIALIZER(tiers->moving),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,

@@ -12,6 +12,7 @@ struct tiers_report {
     uint64_t failed_lookups;
     uint64_t failed_loads;
     uint64_t failed_saves;
+    uint64_t passed_over_tokens;
     struct histogram restores; // from admission until the KV is there, of those that loaded any
     uint64_t handoffs[HANDOFF_RESULTS];
     char node[KVF_NODE_BYTES];
@@ -22,6 +23,8 @@ struct tiers_entry {
     char *salt;
     kvf_prompt *prompt;
     struct handoff_entry handoff;
+    bool was_prefetched;  // since its last restore
+    bool lost_its_layers; // so its next load goes chunk by chunk, and keeps what it gets
 };
 
 struct tiers;
@@ -41,9 +44,21 @@ void tiers_forget(struct tiers_entry *entry);
 void tiers_decline(const struct tiers *tiers, const struct handoff *handoff);
 
 // The scheduler's hooks of these names.
-bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry);
+bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
+                   const struct scheduler *scheduler);
 bool tiers_save(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
                 uint32_t end_token);
+
+// Has the store bring a waiting sequence's KV into RAM. It does so once, however often it is
+// called.
+void tiers_prefetch(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry);
+
+// For a step's overlapping sequence: what its layers await on this rank, and by which id the
+// followers know that. When the step is over, the second tells the scheduler how the load ended.
+struct layer_gate tiers_gate(const struct tiers *tiers, const struct sequence *sequence,
+                             uint64_t *load_id);
+void tiers_end_overlap(struct tiers *tiers, const struct sequence *sequence,
+                       struct scheduler *scheduler);
 
 // Gives new lookups a moment, so that a miss need not cost its sequence a step.
 void tiers_await_lookups(struct tiers *tiers);

@@ -146,8 +146,13 @@ void fetch_count_hits(struct store *store, const struct ticket *ticket)
             counters->hits[tier]++;
             counters->hit_tokens[tier] += tokens;
         }
-        counters->read_bytes[TIER_RAM] +=
+        uint64_t bytes =
             (uint64_t)pieces[i].shard_bytes * pieces[i].layer_count / pieces[i].shard_layer_count;
+        if (ticket->session->kind != SESSION_PREFETCHER) {
+            counters->read_bytes[TIER_RAM] += bytes;
+        } else if (tier != TIER_RAM) {
+            counters->prefetched_bytes += bytes;
+        }
         slowest = MAX(slowest, tier);
     }
     histogram_add(&counters->durations[TIMED_FETCH_RAM + slowest],

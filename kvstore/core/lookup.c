@@ -6,13 +6,24 @@ enum {
     MAX_TAILS = 1024
 };
 
-static struct chunk_state state_of(const struct chunk *chunk, const struct peer_states *peers,
-                                   uint32_t key)
+static uint64_t bytes_only_on_disk(const struct index *index, const struct chunk *chunk)
+{
+    uint64_t pages = 0;
+    FOR_EACH_SHARD(shard, index, chunk) {
+        pages +=
+            (shard->flags & (SHARD_READABLE | SHARD_DEAD)) == SHARD_ON_DISK ? shard->page_count : 0;
+    }
+    return pages * PAGE_BYTES;
+}
+
+static struct chunk_state state_of(const struct index *index, const struct chunk *chunk,
+                                   const struct peer_states *peers, uint32_t key)
 {
     struct chunk_state state = {0};
     if (chunk) {
-        state =
-            (struct chunk_state){chunk->covered, chunk->covered_in_ram, 0, chunk->first_shard != 0};
+        state = (struct chunk_state){
+            chunk->covered, chunk->covered_in_ram, 0, chunk->first_shard != 0,
+            chunk->covered == chunk->covered_in_ram ? 0 : bytes_only_on_disk(index, chunk)};
     }
     if (peers && key >= peers->first_key && key - peers->first_key < peers->key_count) {
         state.at_peers = peers->covered[key - peers->first_key] & ~state.covered;
@@ -27,7 +38,7 @@ static uint32_t list_states(const struct index *index, const struct lookup_reque
 {
     const kvf_digest *keys = (const kvf_digest *)(request + 1);
     for (uint32_t i = 0; i < request->key_count; i++) {
-        struct chunk_state state = state_of(index_find(index, &keys[i]), peers, i);
+        struct chunk_state state = state_of(index, index_find(index, &keys[i]), peers, i);
         BUFFER_PUSH(states, state);
         bool is_root = i == 0 && request->tails != TAILS_NONE;
         if (!is_root && (state.covered & request->needed_groups) != request->needed_groups) {
@@ -98,10 +109,13 @@ void lookup_answer(struct store *store, struct session *session, uint64_t id,
             add_peers_tails(peers, first, passed, &tails);
         }
     }
-    struct lookup_reply reply = {(uint32_t)BUFFER_COUNT(states, struct chunk_state),
-                                 (uint32_t)BUFFER_COUNT(tails, struct tail_place),
-                                 request->is_local &&
-                                     first_to_ask(store, request) < request->key_count};
+    struct lookup_reply reply = {
+        .state_count = (uint32_t)BUFFER_COUNT(states, struct chunk_state),
+        .tail_count = (uint32_t)BUFFER_COUNT(tails, struct tail_place),
+        .peers_unasked = request->is_local && first_to_ask(store, request) < request->key_count,
+        .disk_bytes_per_second = disk_read_rate(&store->disk),
+        .peer_bytes_per_second = rate_bytes_per_second(&store->peer_rate),
+    };
     size_t start = wire_begin(&session->output, MESSAGE_LOOKUP, id, KVF_OK);
     BUFFER_PUSH(&session->output, reply);
     buffer_append(&session->output, tails.data, tails.size);

@@ -52,6 +52,7 @@ void store_close(struct store *store)
     if (!store) {
         return;
     }
+    prefetches_close(store);
     handoffs_close(store);
     cluster_close(store);
     disk_tier_close(&store->disk);
@@ -167,6 +168,7 @@ bool store_handle(struct store *store, struct session *session, struct message *
         [MESSAGE_HANDOFF_TAKE] = handle_take,
         [MESSAGE_HANDOFF_FINISH] = handle_finish,
         [MESSAGE_HANDOFF_ABANDON] = handle_abandon,
+        [MESSAGE_PREFETCH] = handle_prefetch,
     };
     uint16_t type = message->frame.type;
     bool expected =
@@ -229,7 +231,10 @@ uint64_t store_advance(struct store *store)
     cluster_receive(store, now_ns);
     disk_start_writes(store, now_ns);
     uint64_t handoffs_ns = handoffs_advance(store, now_ns);
-    uint64_t tickets_ns = tickets_advance(store, now_ns);
+    uint64_t tickets_ns = NO_DEADLINE;
+    do {
+        tickets_ns = tickets_advance(store, now_ns);
+    } while (prefetches_advance(store));
     if (store->has_unused_spaces) {
         forget_unused_spaces(store);
     }

@@ -8,6 +8,7 @@
 #include "kvstore/core/holds.h"
 #include "kvstore/core/index.h"
 #include "kvstore/core/pool.h"
+#include "kvstore/core/prefetches.h"
 #include "kvstore/core/purge_rules.h"
 #include "kvstore/core/tickets.h"
 #include "kvstore/core/watchers.h"
@@ -69,6 +70,7 @@ struct counters {
     uint64_t dropped_stores[DROP_REASONS];
     uint64_t unwritten_chunks;
     uint64_t declined_chunks;
+    uint64_t prefetched_bytes;
     uint64_t checksum_failures;
     uint64_t disk_errors;
     uint64_t purged_chunks;
@@ -85,9 +87,10 @@ struct counters {
 
 enum session_kind {
     SESSION_CLIENT,
-    SESSION_GUEST,  // another node
-    SESSION_OWN,    // the store acts as its own client
-    SESSION_COPIER, // likewise, to bring in what another node keeps
+    SESSION_GUEST,      // another node
+    SESSION_OWN,        // the store acts as its own client
+    SESSION_COPIER,     // likewise, to bring in what another node keeps
+    SESSION_PREFETCHER, // likewise
 };
 
 // One client, as the core sees it. Only a SESSION_CLIENT needs store_begin_session.
@@ -128,7 +131,9 @@ struct store {
     struct handoffs handoffs;
     struct watchers watchers;
     struct disk_tier disk;
-    struct cluster *cluster; // or NULL
+    struct rate peer_rate;
+    struct prefetches *prefetches; // NULL before the first
+    struct cluster *cluster;       // or NULL
     struct counters counters;
 };
 

@@ -118,7 +118,9 @@ static void count_failure(struct counters *counters, const struct ticket *ticket
 
 static void refuse(struct store *store, struct ticket *ticket, kvf_status status)
 {
-    count_failure(&store->counters, ticket, status);
+    if (ticket->session->kind != SESSION_PREFETCHER) {
+        count_failure(&store->counters, ticket, status);
+    }
     session_refuse(ticket->session, ticket->type, ticket->id, status);
     ticket_end(store, ticket);
 }
@@ -159,6 +161,11 @@ static bool room_may_come(const struct store *store, const struct ticket *ticket
            !TAILQ_EMPTY(&store->tickets.in_state[TICKET_READING]);
 }
 
+static bool may_turn_to_peers(const struct session *session)
+{
+    return session->kind == SESSION_CLIENT || session->kind == SESSION_PREFETCHER;
+}
+
 // Returns whether the ticket goes on waiting for room.
 static bool try_to_admit(struct store *store, struct ticket *ticket)
 {
@@ -176,7 +183,7 @@ static bool try_to_admit(struct store *store, struct ticket *ticket)
     } else if (status == KVF_OK) {
         set_state(store, ticket, TICKET_READING);
         look_at_reads(store, ticket);
-    } else if (status == KVF_MISS && store->cluster && ticket->session->kind == SESSION_CLIENT &&
+    } else if (status == KVF_MISS && store->cluster && may_turn_to_peers(ticket->session) &&
                pull_start(store, ticket)) {
         let_go(store, ticket);
         ticket->obstacle = OBSTACLE_TICKET;

@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/private_fd.h"
 #include "base/status.h"
 #include "base/thread.h"
@@ -33,6 +34,7 @@ struct drive_io {
     int data_fd;
     int store_wakeup_fd;
     struct records *records;
+    uint64_t read_limit_bytes;
     struct io_uring ring;
     int ring_wakeup_fd; // -1 without io_uring
     pthread_t threads[PLAIN_THREADS + 1];
@@ -41,6 +43,8 @@ struct drive_io {
     pthread_mutex_t lock; // guards all below, and the jobs' progress
     pthread_cond_t has_requests;
     pthread_cond_t has_commits;
+    pthread_cond_t was_cancelled;
+    uint64_t reads_due_ns; // when the limit allows those that have begun
     struct job_queue queued[JOB_KINDS];
     struct job_queue done;
     uint32_t in_flight[JOB_KINDS];
@@ -182,6 +186,19 @@ static int64_t transfer(int fd, const struct request *request)
     return result < 0 ? -errno : result;
 }
 
+static void keep_to_limit(struct drive_io *io, const struct request *request)
+{
+    if (io->read_limit_bytes == 0 || request->job->kind != JOB_READ) {
+        return;
+    }
+    uint64_t now_ns = clock_now_ns();
+    uint64_t due_ns =
+        MAX(io->reads_due_ns, now_ns) + request->size_bytes * NS_PER_SECOND / io->read_limit_bytes;
+    io->reads_due_ns = due_ns;
+    while (!io->cancelled && condition_wait_until(&io->was_cancelled, &io->lock, due_ns)) {
+    }
+}
+
 static void *run_plain(void *argument)
 {
     struct drive_io *io = argument;
@@ -193,6 +210,7 @@ static void *run_plain(void *argument)
             continue;
         }
         pthread_cond_signal(&io->has_requests); // there may be more than this thread can take
+        keep_to_limit(io, &request);
         int64_t result = 0;
         do {
             pthread_mutex_unlock(&io->lock);
@@ -255,27 +273,29 @@ static kvf_status start_threads(struct drive_io *io)
     return KVF_OK;
 }
 
-kvf_status drive_io_open(int data_fd, struct records *records, bool wants_io_uring, int wakeup_fd,
-                         struct drive_io **opened, int *refusal)
+kvf_status drive_io_open(const struct drive_io_params *params, struct drive_io **opened,
+                         int *refusal)
 {
     struct drive_io *io = malloc(sizeof *io);
     if (!io) {
         return FAIL_NO_MEMORY();
     }
     *io = (struct drive_io){
-        .data_fd = data_fd,
-        .store_wakeup_fd = wakeup_fd,
-        .records = records,
+        .data_fd = params->data_fd,
+        .store_wakeup_fd = params->wakeup_fd,
+        .records = params->records,
+        .read_limit_bytes = params->read_limit_bytes,
         .ring_wakeup_fd = -1,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .has_requests = PTHREAD_COND_INITIALIZER,
         .has_commits = PTHREAD_COND_INITIALIZER,
+        .was_cancelled = PTHREAD_COND_INITIALIZER,
     };
     TAILQ_INIT(&io->done);
     for (size_t kind = 0; kind < JOB_KINDS; kind++) {
         TAILQ_INIT(&io->queued[kind]);
     }
-    *refusal = wants_io_uring ? open_ring(io) : 0;
+    *refusal = params->wants_io_uring ? open_ring(io) : 0;
     kvf_status status = start_threads(io);
     if (status != KVF_OK) {
         drive_io_close(io);
@@ -333,6 +353,7 @@ void drive_io_cancel(struct drive_io *io)
     pthread_mutex_unlock(&io->lock);
     pthread_cond_broadcast(&io->has_requests);
     pthread_cond_broadcast(&io->has_commits);
+    pthread_cond_broadcast(&io->was_cancelled);
     if (io->ring_wakeup_fd >= 0) {
         wakeup_send(io->ring_wakeup_fd);
     }

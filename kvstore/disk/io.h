@@ -45,10 +45,16 @@ struct job {
 
 struct drive_io;
 
-// Signals the eventfd `wakeup_fd` whenever a job is done. If it wants io_uring and is refused, it
-// uses threads, and `*refusal` is the errno.
-kvf_status drive_io_open(int data_fd, struct records *records, bool wants_io_uring, int wakeup_fd,
-                         struct drive_io **io, int *refusal);
+struct drive_io_params {
+    int data_fd;
+    int wakeup_fd; // an eventfd, signalled whenever a job is done
+    struct records *records;
+    uint64_t read_limit_bytes; // a second, or 0; only threads keep to it
+    bool wants_io_uring;
+};
+
+// If it wants io_uring and is refused, it uses threads, and `*refusal` is the errno.
+kvf_status drive_io_open(const struct drive_io_params *params, struct drive_io **io, int *refusal);
 void drive_io_submit(struct drive_io *io, struct job *job);
 
 // NULL if none is done.

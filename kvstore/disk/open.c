@@ -236,12 +236,17 @@ static void share_purges(struct store *store)
     }
 }
 
-static kvf_status start_threads(struct disk_tier *disk, bool wants_io_uring, int wakeup_fd)
+static kvf_status start_threads(struct disk_tier *disk, const struct store_config *config,
+                                int wakeup_fd)
 {
+    bool wants_io_uring = !config->no_io_uring && config->read_limit_bytes == 0;
     for (struct drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
         int refusal = 0;
-        TRY(drive_io_open(drive->directory.data_fd, &drive->records, wants_io_uring, wakeup_fd,
-                          &drive->io, &refusal));
+        struct drive_io_params params = {drive->directory.data_fd, wakeup_fd, &drive->records,
+                                         config->read_limit_bytes / disk->drive_count,
+                                         wants_io_uring};
+        TRY(drive_io_open(&params, &drive->io, &refusal));
+        disk_probe(drive);
         if (refusal != 0) {
             LOG_WARNING("io_uring was refused (%s): using threads for the disk instead",
                         error_text(refusal));
@@ -268,7 +273,7 @@ kvf_status disk_tier_open(struct store *store, const struct store_config *config
     TRY(rank_chunks(store));
     disk_limit_writes(&store->disk, config->daily_write_bytes);
     share_purges(store);
-    return start_threads(disk, !config->no_io_uring, wakeup_fd);
+    return start_threads(disk, config, wakeup_fd);
 }
 
 void disk_tier_close(struct disk_tier *disk)
@@ -282,6 +287,7 @@ void disk_tier_close(struct disk_tier *disk)
         directory_close(&drive->directory);
         extents_close(&drive->extents);
         buffer_free(&drive->changes);
+        free(drive->probe);
     }
     free(disk->drives);
 }

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -12,6 +13,8 @@
 #define COMMIT_DELAY_NS (250 * NS_PER_MS)
 // The silence may be ours: in a process that was stopped, the drive's threads were stopped too.
 #define STALL_GRACE_NS NS_PER_SECOND
+#define PROBE_BYTES (8 * MIB)
+#define LEAST_PROBED_BYTES (64 * MIB)
 #define COMPLAINT_INTERVAL_NS (10 * NS_PER_SECOND)
 
 enum {
@@ -24,7 +27,41 @@ static void submit(struct drive *drive, struct job *job)
     if (drive->job_count++ == 0) {
         drive->last_heard_ns = job->started_ns;
     }
+    rate_begin(&drive->rates[job->kind], job->started_ns);
     drive_io_submit(drive->io, job);
+}
+
+// The allocator takes the lowest hole, so the file's start has been written.
+void disk_probe(struct drive *drive)
+{
+    if (drive->directory.data_bytes - drive->extents.free_pages * PAGE_BYTES < LEAST_PROBED_BYTES) {
+        return;
+    }
+    struct job *job = calloc(1, sizeof *job + sizeof *job->segments);
+    drive->probe = job ? aligned_alloc(PAGE_BYTES, PROBE_BYTES) : NULL;
+    if (!drive->probe) {
+        free(job);
+        return;
+    }
+    memset(drive->probe, 0, PROBE_BYTES); // or its page faults would be timed too
+    job->kind = JOB_READ;
+    job->segments[job->segment_count++] = (struct segment){drive->probe, PROBE_BYTES, NULL};
+    submit(drive, job);
+}
+
+uint64_t disk_read_rate(const struct disk_tier *disk)
+{
+    uint64_t total = 0;
+    for (const struct drive *drive = disk->drives; drive < disk->drives + disk->drive_count;
+         drive++) {
+        uint64_t rate = rate_bytes_per_second(&drive->rates[JOB_READ]);
+        rate = rate > 0 ? rate : rate_bytes_per_second(&drive->rates[JOB_WRITE]);
+        if (!drive->failed && rate == 0) {
+            return 0;
+        }
+        total += drive->failed ? 0 : rate;
+    }
+    return total;
 }
 
 bool disk_shard_follows(const struct shard *previous, const struct shard *shard)
@@ -143,7 +180,11 @@ static void finish(struct store *store, struct drive *drive, struct job *job, ui
                                                           TIMED_COMMIT};
     job->error = drive->failed ? ECANCELED : job->error;
     uint64_t bytes = job_bytes(job);
-    if (job->kind == JOB_READ) {
+    rate_end(&drive->rates[job->kind], job->error == 0 ? bytes : 0, now_ns);
+    if (job->kind == JOB_READ && !job->chunk) {
+        free(drive->probe);
+        drive->probe = NULL;
+    } else if (job->kind == JOB_READ) {
         store->counters.read_bytes[TIER_DISK] += job->error == 0 ? bytes : 0;
         disk_finish_read(store, job);
     } else if (job->kind == JOB_WRITE) {

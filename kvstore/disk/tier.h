@@ -6,6 +6,7 @@
 #include "kvstore/config.h"
 #include "kvstore/core/extents.h"
 #include "kvstore/core/index.h"
+#include "kvstore/core/rate.h"
 #include "kvstore/core/tickets.h"
 #include "kvstore/disk/io.h"
 
@@ -27,6 +28,8 @@ struct drive {
     uint64_t writing_bytes;
     uint64_t record_count;
     uint64_t shard_count;
+    struct rate rates[JOB_KINDS];
+    uint8_t *probe; // what a read with no chunk is filling
 
     struct buffer changes;  // not yet in a commit
     uint64_t commit_due_ns; // 0 until they have been seen
@@ -93,6 +96,12 @@ void disk_finish_read(struct store *store, const struct job *job);
 // of memory.
 bool disk_submit(struct store *store, enum job_kind kind, struct chunk *chunk,
                  struct shard *const *shards, uint32_t count);
+
+// Reads a little of a drive that has much on it, so that its rate is known before the first load.
+void disk_probe(struct drive *drive);
+
+// In bytes a second, over all drives; or 0. Until a drive has been read, its writes stand in.
+uint64_t disk_read_rate(const struct disk_tier *disk);
 
 // Whether `shard` can share a job with `previous`.
 bool disk_shard_follows(const struct shard *previous, const struct shard *shard);

@@ -232,6 +232,7 @@ static void start_reading(struct store *store, struct part *part)
                transport_read(store->cluster->transport, part->link_id, pieces, wanted,
                               part->fetch_id) == KVF_OK) {
         part->state = PART_READING;
+        rate_begin(&store->peer_rate, clock_now_ns());
         peer->read_ns = peer->read_count++ == 0 ? clock_now_ns() : peer->read_ns;
     } else {
         part_end(store, part, false);
@@ -262,14 +263,17 @@ void part_read_ended(struct store *store, const struct transport_event *event)
         peer->read_ns = clock_now_ns();
         peer->has_stalled = event->status != KVF_OK;
     }
+    const struct transport_piece *pieces = part->pieces.data;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < BUFFER_COUNT(part->pieces, struct transport_piece); i++) {
+        bytes += pieces[i].size_bytes;
+    }
+    rate_end(&store->peer_rate, event->status == KVF_OK ? bytes : 0, clock_now_ns());
     if (event->status != KVF_OK || clock_now_ns() >= part->lease_end_ns) {
         part_end(store, part, false);
         return;
     }
-    const struct transport_piece *pieces = part->pieces.data;
-    for (size_t i = 0; i < BUFFER_COUNT(part->pieces, struct transport_piece); i++) {
-        store->counters.peer_read_bytes += pieces[i].size_bytes;
-    }
+    store->counters.peer_read_bytes += bytes;
     publish(store, part);
 }
 

@@ -82,9 +82,24 @@ static void attend_and_draw(struct toy *toy, const struct work *work, const uint
     }
 }
 
+// Returns where the load of the step's overlapping sequence has ended: 0 if it failed.
+static uint32_t load_layers(struct toy *toy, struct sequence *sequence)
+{
+    if (toy_random(toy, PERCENT) < toy->failure_percent) {
+        toy->void_count++;
+        return 0;
+    }
+    for (uint32_t at = sequence->planned_count; at < sequence->coming.end_token; at++) {
+        *page_place(toy, sequence, at) = true_kv((struct toy_job *)sequence, at);
+    }
+    return sequence->coming.end_token;
+}
+
 static void complete_step(struct toy *toy)
 {
     struct toy_step *step = &toy->steps[toy->completed_count++ % 2];
+    struct sequence *overlapping = step->schedule.overlapping;
+    uint32_t loaded_end = overlapping ? load_layers(toy, overlapping) : 0;
     const struct toy_step *previous = &toy->steps[toy->completed_count % 2];
     uint32_t tokens[TOY_MAX_JOBS][TOY_MAX_TOKENS];
     for (uint32_t i = 0; i < step->schedule.work_count; i++) {
@@ -93,7 +108,17 @@ static void complete_step(struct toy *toy)
         write_kv(toy, work, previous->drawn, tokens[i]);
     }
     for (uint32_t i = 0; i < step->schedule.work_count; i++) {
-        attend_and_draw(toy, &step->works[i], tokens[i], step->drawn);
+        const struct work *work = &step->works[i];
+        if (work->sequence != overlapping || loaded_end > 0) {
+            attend_and_draw(toy, work, tokens[i], step->drawn);
+        } else {
+            *page_place(toy, overlapping, work->first_token) = 0;
+        }
+    }
+    if (overlapping) {
+        scheduler_restored(
+            &toy->scheduler, overlapping,
+            (struct restored){.end_token = loaded_end, .expects_more = loaded_end == 0});
     }
     scheduler_complete(&toy->scheduler, &step->schedule, step->drawn);
 }
@@ -135,14 +160,48 @@ static bool start_restore(void *context, struct sequence *sequence)
     return true;
 }
 
-static void end_restore(struct toy *toy, struct toy_job *job, bool fails)
+static uint32_t held_end(const struct toy *toy, const struct toy_job *job, uint32_t first,
+                         uint32_t most)
 {
+    while (first < most &&
+           toy->store[true_kv(job, first) % TOY_STORE_PLACES] == true_kv(job, first)) {
+        first++;
+    }
+    return first;
+}
+
+static void begin_overlap(struct toy *toy, struct toy_transfer *transfer)
+{
+    struct sequence *sequence = &transfer->job->sequence;
+    if (sequence->state != SEQUENCE_RESTORING || sequence->coming.stage != COMING_NONE ||
+        sequence->is_handed_over || toy_random(toy, PERCENT) >= toy->overlap_percent) {
+        return;
+    }
+    uint32_t end = held_end(toy, transfer->job, sequence->planned_count, sequence->token_count - 1);
+    uint32_t split = (uint32_t)round_down(toy_random(toy, end + 1), TOY_BLOCK_TOKENS);
+    if (split > sequence->planned_count && split < end && toy_random(toy, 2) == 0) {
+        scheduler_expect_back(sequence, split, end);
+    } else if (end > sequence->planned_count) {
+        scheduler_expect_layers(sequence, end);
+    }
+    transfer->table = table_of(sequence);
+}
+
+static void end_restore(struct toy *toy, struct toy_transfer transfer, bool fails)
+{
+    struct toy_job *job = transfer.job;
     struct sequence *sequence = &job->sequence;
-    uint32_t most = fails ? toy_random(toy, sequence->token_count) : sequence->token_count - 1;
-    uint32_t end = sequence->planned_count;
-    for (; end < most && toy->store[true_kv(job, end) % TOY_STORE_PLACES] == true_kv(job, end);
-         end++) {
-        *page_place(toy, sequence, end) = true_kv(job, end);
+    bool is_back = sequence->coming.stage == COMING_BACK;
+    uint32_t first = is_back ? sequence->coming.first_token : sequence->planned_count;
+    uint32_t most = is_back ? sequence->coming.end_token : sequence->token_count - 1;
+    uint32_t end = held_end(toy, job, first, fails ? toy_random(toy, most + 1) : most);
+    if (is_back) {
+        check_table(&transfer.table, sequence, most);
+        assert_true(sequence->planned_count <= first);
+        toy->back_count += end - first;
+    }
+    for (uint32_t at = first; at < end; at++) {
+        *page_place(toy, sequence, at) = true_kv(job, at);
     }
     bool expects_more = sequence->is_handed_over && toy_random(toy, PERCENT) < toy->delay_percent;
     sequence->is_held = expects_more;
@@ -162,9 +221,12 @@ static void poll_transfers(struct toy *toy)
         struct toy_transfer transfer = ((struct toy_transfer *)polled.data)[i];
         bool fails = toy_random(toy, PERCENT) < toy->failure_percent;
         if (toy_random(toy, PERCENT) < toy->delay_percent) {
+            if (transfer.end_token == 0) {
+                begin_overlap(toy, &transfer);
+            }
             BUFFER_PUSH(&toy->transfers, transfer);
         } else if (transfer.end_token == 0) {
-            end_restore(toy, transfer.job, fails);
+            end_restore(toy, transfer, fails);
         } else {
             check_saved(toy, transfer, !fails);
             scheduler_saved(&toy->scheduler, &transfer.job->sequence, transfer.first_token,
@@ -258,6 +320,17 @@ static void check_plan(struct toy *toy, const struct schedule *step)
     }
 }
 
+static void hand_load_to_step(struct toy *toy, const struct sequence *overlapping)
+{
+    struct toy_transfer *transfers = toy->transfers.data;
+    size_t kept = 0;
+    for (size_t i = 0; i < BUFFER_COUNT(toy->transfers, struct toy_transfer); i++) {
+        transfers[kept] = transfers[i];
+        kept += transfers[i].end_token != 0 || &transfers[i].job->sequence != overlapping;
+    }
+    toy->transfers.size = kept * sizeof *transfers;
+}
+
 const struct schedule *toy_round(struct toy *toy)
 {
     struct toy_step *step = &toy->steps[toy->launched_count % 2];
@@ -271,6 +344,7 @@ const struct schedule *toy_round(struct toy *toy)
     for (uint32_t i = 0; i < step->schedule.work_count; i++) {
         step->tables[i] = table_of(step->works[i].sequence);
     }
+    hand_load_to_step(toy, step->schedule.overlapping);
     bool launches = step->schedule.work_count > 0;
     toy->launched_count += launches;
     if (toy->launched_count - toy->completed_count > (launches && toy->plans_ahead)) {

@@ -55,7 +55,9 @@ struct toy {
     bool has_tiers;
     bool plans_ahead;
     uint32_t failure_percent; // of transfers
-    bool purges;              // is why saves fail
+    uint32_t
+        overlap_percent; // the chance in a round that a sequence begins to compute beside its load
+    bool purges;         // is why saves fail
 
     uint32_t delay_percent; // the chance that a transfer is still going after a round
 
@@ -67,6 +69,8 @@ struct toy {
     uint64_t launched_count;
     uint64_t completed_count;
     uint64_t ahead_count; // of rows whose token was still being drawn
+    uint64_t void_count;  // of steps whose load failed beneath them
+    uint64_t back_count;  // of tokens loaded while those before were computed
     uint64_t draw_count;
     uint64_t pages[TOY_MAX_BLOCKS * TOY_BLOCK_TOKENS];
     uint64_t store[TOY_STORE_PLACES];

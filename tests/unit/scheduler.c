@@ -309,6 +309,7 @@ static void run_traffic(uint64_t seed, bool *was_aborted_in)
     toy.plans_ahead = toy_random(&toy, 3) > 0;
     toy.failure_percent = toy_random(&toy, 30);
     toy.delay_percent = toy_random(&toy, 90);
+    toy.overlap_percent = toy_random(&toy, 90);
     toy_open(&toy);
     while (toy.job_count < TOY_MAX_JOBS / 2) {
         if (toy_random(&toy, 4) == 0) {
@@ -329,6 +330,8 @@ static void any_traffic_gets_the_right_answers_and_leaves_no_block(void **state)
 {
     struct scheduler_counts sum = {0};
     uint64_t ahead_count = 0;
+    uint64_t void_count = 0;
+    uint64_t back_count = 0;
     bool was_aborted_in[SEQUENCE_ENDED + 1] = {false};
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         run_traffic(seed, was_aborted_in);
@@ -336,9 +339,14 @@ static void any_traffic_gets_the_right_answers_and_leaves_no_block(void **state)
         sum.resumed_tokens += toy.scheduler.counts.resumed_tokens;
         sum.accepted_tokens += toy.scheduler.counts.accepted_tokens;
         sum.drafted_tokens += toy.scheduler.counts.drafted_tokens;
+        sum.overlapping_steps += toy.scheduler.counts.overlapping_steps;
         ahead_count += toy.ahead_count;
+        void_count += toy.void_count;
+        back_count += toy.back_count;
     }
     assert_true(sum.preemptions > SEEDS && sum.resumed_tokens > SEEDS && ahead_count > SEEDS);
+    assert_in_range(void_count, SEEDS / 50, sum.overlapping_steps / 2);
+    assert_true(back_count > SEEDS / 2);
     assert_in_range(sum.accepted_tokens, SEEDS, sum.drafted_tokens - SEEDS);
     for (size_t i = 0; i < COUNT_OF(was_aborted_in); i++) {
         assert_true(was_aborted_in[i]);

@@ -48,6 +48,7 @@ struct words {
     uint64_t max_recomputes;
     bool shares_gpus;
     bool no_store;
+    bool always_loads;
     bool no_tokenizer;
     bool seeds_weights;
 };
@@ -111,6 +112,8 @@ const struct flag serve_flags[] = {
     {"no-store", OPTION_SWITCH, FIELD(no_store), NULL, "keep KV on the device only"},
     {"store-timeout-ms", OPTION_COUNT, FIELD(store_timeout_ms), "N",
      "compute KV that takes longer to load (default: 10000)"},
+    {"always-load", OPTION_SWITCH, FIELD(always_loads), NULL,
+     "even from a disk or a peer that is slower than computing"},
     {"handoff-timeout-ms", OPTION_COUNT, FIELD(handoff_timeout_ms), "N",
      "for each wait between prefill and decode (default: 30000)"},
     {"max-recomputes", OPTION_COUNT, FIELD(max_recomputes), "N",
@@ -230,6 +233,7 @@ static void fill(const struct words *words, struct serve_options *options)
         .max_drafts = (uint32_t)words->max_drafts,
         .steps_in_flight = (uint32_t)words->steps_in_flight,
         .store_timeout_ms = (uint32_t)words->store_timeout_ms,
+        .always_loads = words->always_loads,
         .handoff_timeout_ms = (uint32_t)words->handoff_timeout_ms,
         .max_recomputes = (uint32_t)words->max_recomputes,
     };

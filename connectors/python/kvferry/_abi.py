@@ -30,6 +30,7 @@ KVF_MEMORY_CUDA = 1
 KVF_LOOKUP_LOCAL = 1 << 0
 KVF_TRANSFER_UNORDERED = 1 << 0
 KVF_TRANSFER_WAIT_FOR_ROOM = 1 << 1
+KVF_TRANSFER_BY_LAYER = 1 << 2
 KVF_HANDOFF_EARLY = 1 << 0
 KVF_HANDOFF_NO_WAIT = 1 << 1
 
@@ -163,8 +164,14 @@ class kvf_match(Growable):
         ("stored_tokens", c_uint32),
         ("ram_tokens", c_uint32),
         ("peer_tokens", c_uint32),
+        ("ram_prefix_tokens", c_uint32),
+        ("fetch_ms", c_uint32),
         ("peers_unasked", c_bool),
     )
+
+
+class kvf_prefetch_params(Growable):
+    _fields_ = (("size", c_size_t), ("first_token", c_uint32), ("end_token", c_uint32))
 
 
 class kvf_hold_params(Growable):
@@ -251,6 +258,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvf_pages_register": (_status, _object, _object, POINTER(kvf_pages_params), _result),
     "kvf_pages_free": (None, _object),
     "kvf_lookup": (_status, _object, _object, POINTER(kvf_lookup_params), POINTER(kvf_match)),
+    "kvf_prefetch": (_status, _object, _object, POINTER(kvf_prefetch_params)),
     "kvf_hold": (_status, _object, _object, POINTER(kvf_hold_params)),
     "kvf_unhold": (None, _object, c_uint64),
     "kvf_store": (_status, _object, POINTER(kvf_transfer_params), _result),
@@ -258,6 +266,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvf_op_poll": (_status, _object),
     "kvf_op_wait": (_status, _object),
     "kvf_op_done_token": (c_uint32, _object),
+    "kvf_op_done_layer": (c_uint32, _object),
+    "kvf_op_wait_layer": (_status, _object, c_uint32, c_uint32),
     "kvf_op_cancel": (None, _object),
     "kvf_op_released": (c_bool, _object),
     "kvf_op_free": (None, _object),

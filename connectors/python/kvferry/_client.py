@@ -40,6 +40,8 @@ class Match:
     status: Status
     peer_tokens: int = 0  #: how many must come from another node; the rest are on disk
     peers_unasked: bool = False  #: a lookup that is not `local` might find more
+    ram_prefix_tokens: int = 0  #: how many of the first are all in RAM
+    fetch_ms: int = 0  #: to bring the others there, at the rates last measured; 0 if unknown
 
     def __bool__(self) -> bool:
         return self.tokens > 0
@@ -160,7 +162,21 @@ class Client(Resource):
             status,
             match.peer_tokens,
             match.peers_unasked,
+            match.ram_prefix_tokens,
+            match.fetch_ms,
         )
+
+    def prefetch(self, prompt: Prompt, *, first_token: int = 0, end_token: int | None = None) -> None:
+        """Has the store bring chunks from its disk or peers into RAM, and returns at once.
+
+        `end_token` is a match's `stored_tokens`, and by default the end of the last full chunk.
+        """
+        params = _abi.kvf_prefetch_params(
+            first_token=unsigned("first_token", first_token),
+            end_token=unsigned("end_token", end_token),
+        )
+        with self._handle as client, prompt._handle as chain:
+            check(library().kvf_prefetch(client, chain, params))
 
     def hold(
         self,

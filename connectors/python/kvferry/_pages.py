@@ -53,12 +53,20 @@ class Op(Resource):
     def wait(self, *, check: bool = True) -> Status:
         """Waits for the end. A failure raises, or with `check=False` is returned."""
         with self._handle as op:
-            status = Status(library().kvf_op_wait(op))
-            if check and status is not Status.OK:
-                cause = last_error()
-                if status in _CAUSES:
-                    cause = f"{_CAUSES[status]} ({cause})"
-                raise error_for(status, f"the {self._verb} failed: {cause}")
+            return self._judge(Status(library().kvf_op_wait(op)), check)
+
+    def wait_layer(self, layer: int, *, check: bool = True) -> Status:
+        """Waits until a load has brought and verified that layer of the namespace."""
+        with self._handle as op:
+            status = Status(library().kvf_op_wait_layer(op, unsigned("layer", layer), 0))
+            return self._judge(status, check or status is Status.INVALID)
+
+    def _judge(self, status: Status, check: bool) -> Status:
+        if check and status is not Status.OK:
+            cause = last_error()
+            if status in _CAUSES:
+                cause = f"{_CAUSES[status]} ({cause})"
+            raise error_for(status, f"the {self._verb} failed: {cause}")
         return status
 
     def cancel(self) -> None:
@@ -71,6 +79,12 @@ class Op(Resource):
         """The token up to which the transfer is known to be complete, even after a failure."""
         with self._handle as op:
             return int(library().kvf_op_done_token(op))
+
+    @property
+    def done_layer(self) -> int:
+        """The layer below which a load is complete, even after a failure."""
+        with self._handle as op:
+            return int(library().kvf_op_done_layer(op))
 
     @property
     def released(self) -> bool:
@@ -140,6 +154,7 @@ class Pages(Resource):
         stored_tokens: int | None = None,
         first_layer: int = 0,
         layer_count: int | None = None,
+        by_layer: bool = False,
         stream: torch.cuda.Stream | None = None,
         ordered: bool = True,
         timeout_ms: int | None = None,
@@ -147,13 +162,16 @@ class Pages(Resource):
         """Starts loading a range of tokens and of the namespace's layers, and writes no others.
 
         After a lookup, pass the match's `tokens` as `end_token`, and its `stored_tokens`. Once
-        the load has ended well, its bytes are verified and visible to every stream. The other
-        arguments are those of `store`.
+        the load has ended well, its bytes are verified and visible to every stream. With `by_layer`
+        the first layers of all tokens come first: see `Op.wait_layer`. The other arguments
+        are those of `store`.
         """
         params = self._params(prompt, first_token, end_token, stream, ordered, timeout_ms)
         params.stored_tokens = unsigned("stored_tokens", stored_tokens)
         params.first_layer = unsigned("first_layer", first_layer)
         params.layer_count = unsigned("layer_count", layer_count)
+        if by_layer:
+            params.flags |= _abi.KVF_TRANSFER_BY_LAYER
         return self._start("load", prompt, tables, params)
 
     def _params(

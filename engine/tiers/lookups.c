@@ -1,0 +1,98 @@
+// The lookup thread: it finds what the store has of a sequence, and starts the load that suits.
+#include "base/clock.h"
+#include "base/status.h"
+#include "engine/tiers/state.h"
+
+// Where to begin loading what is not in RAM, which begins at `first_far`.
+static uint32_t first_to_load(const struct tiers *tiers, const struct transfer *transfer,
+                              uint32_t first_far)
+{
+    const kvf_match *match = &transfer->match;
+    uint32_t far_count = match->tokens - match->ram_tokens;
+    if (tiers->always_loads || transfer->take.is_taken || far_count == 0) {
+        return first_far;
+    }
+    struct far_tokens far = {
+        .first_token = first_far,
+        .end_token = match->tokens,
+        .multiple = MAX(KVF_MAX_CHUNK_TOKENS, transfer->sequence->block_tokens),
+        .fetch_ns =
+            match->fetch_ms * NS_PER_MS / far_count * MIN(far_count, match->tokens - first_far),
+        .device_is_idle = transfer->device_was_idle,
+    };
+    return costs_first_to_load(&transfer->costs, far);
+}
+
+// A tier that is passed over would never be measured again.
+static void keep_measuring(const struct tiers *tiers, const struct transfer *transfer)
+{
+    kvf_prefetch_params last_chunk =
+        KVF_INIT(kvf_prefetch_params, .first_token = transfer->match.tokens - 1,
+                 .end_token = transfer->match.stored_tokens);
+    kvf_prefetch(tiers->own.client, transfer->entry->prompt, &last_chunk);
+}
+
+static void choose_load(const struct tiers *tiers, struct transfer *transfer)
+{
+    const kvf_match *match = &transfer->match;
+    struct move *move = &transfer->move;
+    move->end_token = match->tokens;
+    move->stored_tokens = match->stored_tokens;
+    uint32_t first_far = MAX(move->first_token, match->ram_prefix_tokens);
+    uint32_t split = first_to_load(tiers, transfer, first_far);
+    if (split == first_far) {
+        move->is_by_layer = first_far == match->tokens && !transfer->take.is_taken &&
+                            !transfer->entry->lost_its_layers;
+        transfer->kind = move->is_by_layer ? LOAD_BY_LAYER : LOAD_WHOLE;
+    } else if (first_far > move->first_token) {
+        move->end_token = move->stored_tokens = first_far;
+        transfer->kind = LOAD_RAM_FRONT;
+    } else {
+        transfer->passed_over_tokens = split - move->first_token;
+        move->first_token = split;
+        transfer->kind = LOAD_BACK;
+    }
+}
+
+static kvf_status look_up_and_load(struct tiers *tiers, struct transfer *transfer)
+{
+    const struct sequence *sequence = transfer->sequence;
+    kvf_lookup_params params = KVF_INIT(kvf_lookup_params, .spare_tokens = 1,
+                                        .flags = transfer->take.is_local ? KVF_LOOKUP_LOCAL : 0);
+    TRY(tiers_update_prompt(tiers, sequence, transfer->entry));
+    TRY(kvf_lookup(tiers->own.client, transfer->entry->prompt, &params, &transfer->match));
+    // To add part of a block to a device hit, computing is quicker than moving its whole chunk.
+    uint32_t first = transfer->move.first_token;
+    uint32_t least_gain = first == 0 || transfer->take.is_taken ? 1 : sequence->block_tokens;
+    if (transfer->match.tokens < first + least_gain) {
+        return KVF_OK;
+    }
+    choose_load(tiers, transfer);
+    if (transfer->move.first_token == transfer->move.end_token) {
+        keep_measuring(tiers, transfer);
+        return KVF_OK;
+    }
+    transfer->loading_since_ns = clock_now_ns();
+    return tiers_start_move(tiers, transfer);
+}
+
+void *lookups_run(void *argument)
+{
+    struct tiers *tiers = argument;
+    pthread_mutex_lock(&tiers->lock);
+    while (!tiers->is_closing) {
+        struct transfer *transfer = STAILQ_FIRST(&tiers->asking);
+        if (!transfer) {
+            pthread_cond_wait(&tiers->changed, &tiers->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&tiers->lock);
+        transfer->lookup_status = look_up_and_load(tiers, transfer);
+        pthread_mutex_lock(&tiers->lock);
+        STAILQ_REMOVE_HEAD(&tiers->asking, link);
+        STAILQ_INSERT_TAIL(&tiers->answered, transfer, link);
+        pthread_cond_broadcast(&tiers->changed);
+    }
+    pthread_mutex_unlock(&tiers->lock);
+    return NULL;
+}
