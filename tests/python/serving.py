@@ -9,6 +9,7 @@ import tempfile
 import urllib.error
 import urllib.request
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -61,6 +62,25 @@ def ids_of(answer):
 
 def logprobs_of(answer):
     return answer["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def sources(answer):
+    details = answer["usage"]["prompt_tokens_details"]
+    tiers = tuple(details[f"{tier}_tokens"] for tier in ("device", "ram", "disk"))
+    assert details["cached_tokens"] == sum(tiers)
+    return tiers
+
+
+def settle(server):
+    """Waits until what the engine has computed is in the store."""
+    eventually(lambda: server.metric('engine_kv_blocks{state="used"}') == 0)
+
+
+def assert_same(answer, cold, device):
+    """The CPU's arithmetic is the same in any batch, so there a bit of KV would show."""
+    assert ids_of(answer) == ids_of(cold)
+    tolerance = 0 if str(device) == "cpu" else 1e-3
+    assert logprobs_of(answer) == pytest.approx(logprobs_of(cold), abs=tolerance, rel=0)
 
 
 def serve_command(model, *flags):

@@ -11,7 +11,7 @@ import transformers
 import kvferry
 from kvferry.transformers import PromptCache
 from models import generate_counting, make_ids
-from serving import Server, ids_of, logprobs_of, save_model
+from serving import Server, assert_same, ids_of, logprobs_of, save_model, settle, sources
 from support import DEADLINE_S, eventually
 
 BLOCKS = 48
@@ -31,18 +31,6 @@ def serve(checkpoint, device, *flags):
     return Server(checkpoint, "--device", device, "--no-tokenizer", "--kv-blocks", BLOCKS, *flags)
 
 
-def sources(answer):
-    details = answer["usage"]["prompt_tokens_details"]
-    tiers = tuple(details[f"{tier}_tokens"] for tier in ("device", "ram", "disk"))
-    assert details["cached_tokens"] == sum(tiers)
-    return tiers
-
-
-def settle(server):
-    """Waits until what the engine has computed is in the store."""
-    eventually(lambda: server.metric('engine_kv_blocks{state="used"}') == 0)
-
-
 def empty_the_device(server):
     server.complete(make_ids(BLOCKS * 16 - 1, seed=99)[0].tolist(), max_tokens=1)
     settle(server)
@@ -50,13 +38,6 @@ def empty_the_device(server):
 
 def failures(server, operation):
     return server.metric(f'engine_store_failures_total{{operation="{operation}"}}')
-
-
-def assert_same(answer, cold, device):
-    """The CPU's arithmetic is the same in any batch, so there a bit of KV would show."""
-    assert ids_of(answer) == ids_of(cold)
-    tolerance = 0 if str(device) == "cpu" else 1e-3
-    assert logprobs_of(answer) == pytest.approx(logprobs_of(cold), abs=tolerance, rel=0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import transformers
 
 import kvferry
-from kvferry import bench_serve, bench_transformers
+from kvferry import bench_compression, bench_serve, bench_transformers
 from kvferry.transformers import PromptCache
 from models import generate_counting
 from support import DEADLINE_S
@@ -47,6 +47,20 @@ def test_the_benchmark_restores_the_whole_prompt(monkeypatch, capfd):
     assert (result["bit_identical"], result["restored_tokens"]) == (True, 299)
 
 
+def test_real_kv_shrinks_and_serves_the_other_benchmarks(smollm2, folder, monkeypatch, capfd):
+    text, saved = Path(__file__).parents[2] / "LICENSE", folder / "kv"
+    arguments = [smollm2, text, "--tokens", 512, "--ram-mib", 128, "--save", saved]
+    monkeypatch.setattr("sys.argv", ["bench", *map(str, arguments)])
+    bench_compression.main()
+    assert json.loads(capfd.readouterr().out)["ratio"] > 1.25
+
+    bench = [kvferry.command_path(), "bench", "host", "--size", "64MiB", "--runs", "1", "--json"]
+    figures = subprocess.check_output([*bench, "--dir", folder, "--kv", saved], timeout=DEADLINE_S)
+    assert len(json.loads(figures)["figures"]) == 2
+    refused = subprocess.run([*bench, "--kv", text], capture_output=True, timeout=DEADLINE_S)
+    assert b"is not what" in refused.stderr
+
+
 def run_demo(name):
     settings = {"KVFERRY_COMMAND": str(kvferry.command_path()), "KVFERRY_DEMO_DAYS": "8"}
     done = subprocess.run(
@@ -78,6 +92,8 @@ def test_the_serving_benchmark_hits_only_where_there_is_a_store(monkeypatch, cap
     bench_serve.main()
     result = json.loads(capfd.readouterr().out)
     assert result["ram_hit"]["ram_tokens"] == result["ram_hit"]["prompt_tokens"] - 1
+    assert result["overlap"]["cached_tokens"] >= 1024 - 16
+    assert result["slow_disk"]["hit_ms"] > 0
     later = result["multi_turn"]["later_turns"]
     assert later["cached_share"] > 0.9 > later["cached_share_without"]
     assert result["no_reuse"]["cached_share"] == 0

@@ -26,6 +26,8 @@ static const struct flag flags[] = {
     {"chunks", OPTION_COUNT, FIELD(chunk_count), "N", "in the index suite (default: 1000000)"},
     {"shards", OPTION_COUNT, FIELD(shard_count), "N", "in each of those chunks (default: 2)"},
     {"trace", OPTION_TEXT, FIELD(trace_path), "FILE", "for the peers suite, in Mooncake's format"},
+    {"bench/kv", OPTION_TEXT, FIELD(kv_path), "FILE",
+     "compress, and move the real KV that kvferry.bench_compression saved"},
     {"bench/listen", OPTION_TEXT, FIELD(transport.listen_address), "HOST:PORT",
      "in the transport suite: be the node that is read"},
     {"bench/peer", OPTION_TEXT, FIELD(peer_address), "HOST:PORT", "read from that node"},
@@ -222,7 +224,7 @@ const struct command bench_command = {
     "Measure this machine, each figure beside its baseline",
     flags,
     "Suites, all by default: gpu, gemm (GEMMs beside transfers), layouts, host, disk, lookup,\n"
-    "index,peers, transport. Each starts what it measures. `index` needs about 12 GiB in --dir.\n"
+    "index, peers, transport. Each starts what it measures. `index` needs about 12 GiB in --dir.\n"
     "To check a fabric, run `transport` with --listen on one machine and --peer on another.\n"
     "`kvferry bench serve --url URL` loads an OpenAI-compatible server, and has its own flags.\n",
     run_bench,

@@ -20,6 +20,7 @@ struct bench {
     uint64_t chunk_count;
     uint64_t shard_count;
     const char *trace_path;
+    const char *kv_path; // without it nothing is compressed
     bool json;
     struct transport_params transport; // what the flags say of it
     const char *peer_address;

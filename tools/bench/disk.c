@@ -53,6 +53,12 @@ static kvf_status check_all_came_from_disk(const struct rig *rig)
                          : FAIL(KVF_IO_ERROR, "some chunks came from RAM, so the figure is void");
 }
 
+// Of a prompt. A coded value has more than 11 bits.
+static uint64_t least_stored_bytes(const struct bench *bench)
+{
+    return bench->kv_path ? bench->size_bytes / 16 * 11 : bench->size_bytes;
+}
+
 static kvf_status compare(const struct rig *rig, struct reader *reader)
 {
     struct samples ours = {0};
@@ -62,9 +68,10 @@ static kvf_status compare(const struct rig *rig, struct reader *reader)
         TRY(rig_load(rig, run % PROMPT_COUNT, rig->setup.token_count, &seconds));
         samples_add(&ours, gigabytes_per_second(rig->kv_bytes, seconds));
         // Not the stretch just read, which a drive's own cache might still have.
+        uint64_t stretch_bytes = least_stored_bytes(rig->bench);
         uint64_t start_ns = clock_now_ns();
-        TRY(read_plainly(reader, (run + 2) % PROMPT_COUNT * rig->kv_bytes, rig->kv_bytes));
-        samples_add(&plain, gigabytes_per_second(rig->kv_bytes, seconds_since(start_ns)));
+        TRY(read_plainly(reader, (run + 2) % PROMPT_COUNT * stretch_bytes, stretch_bytes));
+        samples_add(&plain, gigabytes_per_second(stretch_bytes, seconds_since(start_ns)));
     }
     TRY(rig_verify(rig));
     TRY(check_all_came_from_disk(rig));
@@ -109,7 +116,7 @@ kvf_status bench_disk(struct bench *bench)
 {
     for (int on_gpu = bench->gpu != NULL; on_gpu >= 0; on_gpu--) {
         struct rig_setup setup = llama_setup(bench, 8, on_gpu);
-        setup.ram_bytes = bench->size_bytes / 4 * 5;
+        setup.ram_bytes = least_stored_bytes(bench) / 4 * 5;
         setup.disk_bytes = (PROMPT_COUNT + 1) * bench->size_bytes;
         TRY(rig_run(bench, setup, measure));
     }

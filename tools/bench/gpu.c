@@ -108,11 +108,16 @@ static kvf_status report_way(const struct baseline *baseline, enum way way)
     }
     TRY(way == LOADING ? rig_verify(rig) : KVF_OK);
     double limit = samples_median(&contiguous);
+    bool is_coded = rig->bench->kv_path != NULL;
     bench_report(
         rig->bench,
         (struct row){
             path_format("GPU %s, %d KiB pages", way_names[way], (int)(rig->page_bytes / KIB)).text,
-            samples_median(&ours), "GB/s", "contiguous copy", limit, AT_LEAST, 0.93});
+            samples_median(&ours), "GB/s", "contiguous copy", limit, AT_LEAST,
+            is_coded && way == LOADING ? 1.2 : 0.93});
+    if (is_coded) {
+        return KVF_OK;
+    }
     TRY(report_page_copies(baseline, way, true, limit));
     return report_page_copies(baseline, way, false, limit);
 }
@@ -238,12 +243,13 @@ static kvf_status report_beside(const struct baseline *baseline, struct traffic 
         samples_add(&moved, gigabytes_per_second(traffic->bytes, traffic->seconds));
     }
     const char *way = way_names[traffic->way];
-    bench_report(rig->bench, (struct row){path_format("GEMMs %dx%dx%d beside a %s", shape.rows,
-                                                      shape.columns, shape.depth, way)
-                                              .text,
-                                          samples_median(&beside), "TFLOP/s", "GEMMs alone",
-                                          samples_median(&alone), AT_LEAST,
-                                          traffic->way == LOADING ? 0.97 : 0.95});
+    bench_report(rig->bench,
+                 (struct row){path_format("GEMMs %dx%dx%d beside a %s", shape.rows, shape.columns,
+                                          shape.depth, way)
+                                  .text,
+                              samples_median(&beside), "TFLOP/s", "GEMMs alone",
+                              samples_median(&alone), AT_LEAST,
+                              traffic->way == LOADING && !rig->bench->kv_path ? 0.97 : 0.95});
     bench_report(rig->bench,
                  (struct row){path_format("  that %s", way).text, samples_median(&moved), "GB/s",
                               "contiguous copy", samples_median(&contiguous), AT_LEAST, 0.7});

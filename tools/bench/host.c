@@ -57,9 +57,9 @@ static kvf_status compare_with_memcpy(const struct rig *rig, uint8_t *target)
     }
     TRY(rig_verify(rig));
     struct path baseline = path_format("memcpy, %d threads", (int)rig->bench->thread_count);
-    bench_report(rig->bench,
-                 (struct row){"host store, 32 KiB pages", samples_median(&stores), "GB/s",
-                              baseline.text, samples_median(&copies), AT_LEAST, 0.6});
+    bench_report(rig->bench, (struct row){"host store, 32 KiB pages", samples_median(&stores),
+                                          "GB/s", baseline.text, samples_median(&copies),
+                                          rig->bench->kv_path ? NO_TARGET : AT_LEAST, 0.6});
     bench_report(rig->bench, (struct row){"host load, 32 KiB pages", samples_median(&loads), "GB/s",
                                           baseline.text, samples_median(&copies), NO_TARGET, 0});
     return KVF_OK;

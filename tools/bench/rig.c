@@ -48,6 +48,8 @@ static kvf_status spawn_store(struct rig *rig)
                                ram.text,
                                "--log-level",
                                "warning",
+                               "--compression",
+                               rig->bench->kv_path ? "on" : "off",
                                rig->setup.disk_bytes > 0 ? "--disk" : NULL,
                                rig->disk_path.text,
                                "--disk-size",
@@ -196,6 +198,7 @@ static kvf_status build(struct rig *rig)
     TRY(kvf_client_open(&params, &rig->client));
     TRY(make_tables(rig));
     TRY(make_memory(rig));
+    TRY(rig->bench->kv_path ? rig_fill_with_real_kv(rig) : KVF_OK);
     TRY(make_namespace(rig));
     TRY(rig_register(rig, 0, rig->setup.rank_heads, RIG_BLOCK_TOKENS, &rig->pages));
     return kvf_client_wait_ready(rig->client, RIG_TIMEOUT_MS);
@@ -242,31 +245,22 @@ kvf_status rig_prompt(const struct rig *rig, uint64_t number, uint32_t token_cou
     return kvf_prompt_append(*prompt, rig->tokens, token_count);
 }
 
-// `op_count` operations, which share the layers out.
 static kvf_status transfer(const struct rig *rig, bool loads, uint64_t prompt_number,
-                           uint32_t token_count, uint32_t op_count, double *seconds)
+                           uint32_t token_count, uint32_t flags, double *seconds)
 {
     kvf_block_table table = {loads ? rig->loaded_blocks : rig->stored_blocks, rig->table_length};
     kvf_transfer_params params =
         KVF_INIT(kvf_transfer_params, .tables = &table, .table_count = 1, .end_token = token_count,
-                 .timeout_ms = RIG_TIMEOUT_MS, .flags = KVF_TRANSFER_WAIT_FOR_ROOM);
-    kvf_op *ops[MAX_RIG_LAYERS] = {0};
+                 .timeout_ms = RIG_TIMEOUT_MS, .flags = flags);
+    kvf_op *op = NULL;
     uint64_t start_ns = clock_now_ns();
     kvf_status status = rig_prompt(rig, prompt_number, token_count, &params.prompt);
-    for (uint32_t i = 0; i < op_count && status == KVF_OK; i++) {
-        params.layer_count = loads ? rig->setup.layer_count / op_count : 0;
-        params.first_layer = i * params.layer_count;
-        status = (loads ? kvf_load : kvf_store)(rig->pages, &params, &ops[i]);
-    }
-    for (uint32_t i = 0; i < op_count && status == KVF_OK; i++) {
-        status = kvf_op_wait(ops[i]);
-    }
+    status = status == KVF_OK ? (loads ? kvf_load : kvf_store)(rig->pages, &params, &op) : status;
+    status = status == KVF_OK ? kvf_op_wait(op) : status;
     if (seconds) {
         *seconds = seconds_since(start_ns);
     }
-    for (uint32_t i = 0; i < op_count; i++) {
-        kvf_op_free(ops[i]);
-    }
+    kvf_op_free(op);
     kvf_prompt_free(params.prompt);
     return status;
 }
@@ -274,18 +268,18 @@ static kvf_status transfer(const struct rig *rig, bool loads, uint64_t prompt_nu
 kvf_status rig_store(const struct rig *rig, uint64_t prompt_number, uint32_t token_count,
                      double *seconds)
 {
-    return transfer(rig, false, prompt_number, token_count, 1, seconds);
+    return transfer(rig, false, prompt_number, token_count, KVF_TRANSFER_WAIT_FOR_ROOM, seconds);
 }
 
 kvf_status rig_load(const struct rig *rig, uint64_t prompt_number, uint32_t token_count,
                     double *seconds)
 {
-    return transfer(rig, true, prompt_number, token_count, 1, seconds);
+    return transfer(rig, true, prompt_number, token_count, 0, seconds);
 }
 
 kvf_status rig_load_by_layer(const struct rig *rig, uint64_t prompt_number, double *seconds)
 {
-    return transfer(rig, true, prompt_number, rig->setup.token_count, rig->setup.layer_count,
+    return transfer(rig, true, prompt_number, rig->setup.token_count, KVF_TRANSFER_BY_LAYER,
                     seconds);
 }
 

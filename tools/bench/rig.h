@@ -70,8 +70,10 @@ kvf_status rig_store(const struct rig *rig, uint64_t prompt_number, uint32_t tok
 kvf_status rig_load(const struct rig *rig, uint64_t prompt_number, uint32_t token_count,
                     double *seconds);
 
-// The same as a load for each layer, all submitted at once.
 kvf_status rig_load_by_layer(const struct rig *rig, uint64_t prompt_number, double *seconds);
+
+// Tiles the blocks that are stored with the cells of --kv.
+kvf_status rig_fill_with_real_kv(const struct rig *rig);
 
 // Fails unless the loaded blocks equal the stored ones.
 kvf_status rig_verify(const struct rig *rig);

@@ -166,7 +166,9 @@ class Client(Resource):
             match.fetch_ms,
         )
 
-    def prefetch(self, prompt: Prompt, *, first_token: int = 0, end_token: int | None = None) -> None:
+    def prefetch(
+        self, prompt: Prompt, *, first_token: int = 0, end_token: int | None = None
+    ) -> None:
         """Has the store bring chunks from its disk or peers into RAM, and returns at once.
 
         `end_token` is a match's `stored_tokens`, and by default the end of the last full chunk.

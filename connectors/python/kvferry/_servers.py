@@ -32,6 +32,12 @@ class Server:
             time.sleep(0.01)
         return found
 
+    def counter(self, name: str) -> int:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, TIMEOUT_S)) as connection:
+            connection.request("GET", "/metrics")
+            lines = connection.getresponse().read().decode().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"kvferry_{name} "))
+
     def complete(
         self, prompt: list[int] | list[list[int]], max_tokens: int, **more: object
     ) -> tuple[float, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,7 +32,8 @@ Figures = dict[str, Any]
 
 
 class Bench:
-    def __init__(self, shape: str, shrink: int, runs: int, folder: Path) -> None:
+    def __init__(self, shape: str, shrink: int, runs: int, compression: str, folder: Path) -> None:
+        self.compression = compression
         self.shape, self.shrink, self.runs, self.folder = shape, shrink, runs, folder
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.config: Any = transformers.LlamaConfig(**SHAPES[shape], eos_token_id=None)
@@ -54,6 +56,7 @@ class Bench:
         flags += ["--dtype", str(self.dtype).removeprefix("torch.")]
         flags += ["--kv-blocks", pool_tokens // BLOCK_TOKENS + 1]
         flags += ["--ram", ram_bytes] if ram_tokens else ["--no-store"]
+        flags += ["--compression", self.compression] if ram_tokens else []
         with running(["serve", *flags, *more]) as server:
             if ram_tokens and self.device.type == "cuda":
                 server.await_log("the RAM tier is pinned|cannot pin")
@@ -134,6 +137,65 @@ class Bench:
             (elapsed_ms,) = medians_ms([ask], self.runs, self.device)
         least = min(hits[-self.runs :])
         return {"prompt_tokens": count, "ram_tokens": least, "ms": elapsed_ms, "target_ms": 40}
+
+    def overlap(self) -> Figures:
+        """The load alone leaves one token to compute, and the compute alone has its KV at hand."""
+        cached, new = self.tokens(32_768), self.tokens(1024)
+        prefix, other = self.prompt(cached), self.prompt(cached + new)
+        hits: list[int] = []
+
+        def ask(new_count: int, from_ram: bool) -> float:
+            if from_ram:
+                server.complete(other, 1)  # pushes the prefix off the device
+            elapsed_ms, reply = server.complete(prefix + self.prompt(new_count), 1)
+            details = reply["usage"]["prompt_tokens_details"]
+            hits.append(details["ram_tokens" if from_ram else "device_tokens"])
+            return elapsed_ms
+
+        with self.serving(cached + new, 5 * cached // 2) as server:
+            ways = [lambda: ask(1, True), lambda: ask(new, True), lambda: ask(new, False)]
+            load_ms, both_ms, compute_ms = medians_ms(ways, self.runs, self.device)
+        return {
+            "cached_tokens": min(hits[-3 * self.runs :]),
+            "load_ms": load_ms,
+            "compute_ms": compute_ms,
+            "first_token_ms": both_ms,
+            "ratio": both_ms / max(load_ms, compute_ms),
+            "target": 1.15,
+        }
+
+    def slow_disk(self) -> Figures:
+        """The first hit is the first request that a restarted engine gets."""
+        cached, new = self.tokens(32_768), self.tokens(1024)
+        prefix = self.prompt(cached)
+        disk_bytes = (self.runs + 2) * (cached + new) * self.token_bytes + (64 << 20)
+        disk: list[object] = ["--disk", self.folder / "disk", "--disk-size", disk_bytes]
+        with self.serving(cached + new, cached, *disk) as server:
+            server.complete(prefix, 1)
+        disk += [
+            "--disk-read-limit",
+            "50MB",
+            "--flush-timeout-ms",
+            0,
+            "--store-timeout-ms",
+            1 << 20,
+        ]
+        hits_ms, colds_ms = [], []
+        with self.serving(cached + new, cached, *disk) as server:
+            time.sleep(0.5)  # the store is timing its drive
+            for _ in range(self.runs):
+                hits_ms.append(server.complete(prefix + self.prompt(new), 1)[0])
+                colds_ms.append(server.complete(self.prompt(cached + new), 1)[0])
+            passed_over = server.counter("engine_passed_over_tokens_total")
+        cold_ms = statistics.median(colds_ms)
+        return {
+            "passed_over_share": passed_over / self.runs / cached,
+            "cold_ms": cold_ms,
+            "first_hit_ms": hits_ms[0],
+            "hit_ms": statistics.median(hits_ms),
+            "ratio": statistics.median(hits_ms) / cold_ms,
+            "target": 1.05,
+        }
 
     def converse(self, turns: int) -> tuple[Any, Any]:
         """What `kvferry bench serve` reports with the store, and without."""
@@ -218,6 +280,8 @@ SUITES = {
         Bench.prefill,
         Bench.decode,
         Bench.ram_hit,
+        Bench.overlap,
+        Bench.slow_disk,
         Bench.no_reuse,
         Bench.multi_turn,
         Bench.handoff,
@@ -243,6 +307,12 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
     parser.add_argument("--shrink", type=int, default=1, help="divides every count of tokens")
     parser.add_argument("--runs", type=int, default=5, help="timed after warm-up (%(default)s)")
+    parser.add_argument(
+        "--compression",
+        choices=["on", "off"],
+        default="off",
+        help="seeded KV shows what that costs, but not what it gains (%(default)s)",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()
     if options.shrink < 1 or options.runs < 1:
@@ -253,7 +323,9 @@ def main() -> None:
         parser.error(f"{options.shape} needs a CUDA device; on a CPU pass --shape small")
     result: Figures = {}
     with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
-        bench = Bench(options.shape, options.shrink, options.runs, Path(folder))
+        bench = Bench(
+            options.shape, options.shrink, options.runs, options.compression, Path(folder)
+        )
         for name in options.suites or SUITES:
             try:
                 result[name] = SUITES[name](bench)
