@@ -3,6 +3,7 @@
 
 #include "base/status.h"
 #include "base/thread.h"
+#include "engine/tiers/gate.h"
 #include "engine/tiers/joint.h"
 
 struct errand {

@@ -4,10 +4,6 @@
 
 #include "base/status.h"
 
-enum {
-    LAYER_PATIENCE_MS = 250
-};
-
 // The engine keeps every block of a sliding layer, so to the store all layers have full attention.
 static kvf_status create_namespace(struct rank_pages *own, const struct tiers_params *params,
                                    const struct model *model)
@@ -94,11 +90,4 @@ kvf_status rank_pages_move(const struct rank_pages *own, struct move move, kvf_p
                  .stored_tokens = move.stored_tokens, .timeout_ms = own->timeout_ms,
                  .flags = KVF_TRANSFER_UNORDERED | (move.is_by_layer ? KVF_TRANSFER_BY_LAYER : 0));
     return (move.is_load ? kvf_load : kvf_store)(own->pages, &params, op);
-}
-
-void await_layer_of_op(void *op, uint32_t layer)
-{
-    if (kvf_op_wait_layer(op, layer, LAYER_PATIENCE_MS) == KVF_PENDING) {
-        kvf_op_cancel(op);
-    }
 }

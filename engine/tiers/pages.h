@@ -45,8 +45,4 @@ kvf_status rank_pages_extend(const struct rank_pages *own, kvf_prompt **prompt, 
 kvf_status rank_pages_move(const struct rank_pages *own, struct move move, kvf_prompt *prompt,
                            kvf_block_table table, kvf_op **op);
 
-// A layer_gate for a load by layer, whose op is the context. A layer that is long in coming would
-// hold up the whole engine, so then it cancels the load, and the step's work on it is void.
-void await_layer_of_op(void *op, uint32_t layer);
-
 #endif

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/thread.h"
+#include "engine/tiers/gate.h"
 #include "engine/tiers/state.h"
 
 #define LOOKUP_GRACE_NS (2 * NS_PER_MS)

@@ -86,6 +86,18 @@ bool shard_find_cell(const uint8_t *shard, uint64_t shard_bytes,
            (uint64_t)cell->offset + cell->stored_bytes <= shard_bytes;
 }
 
+uint64_t shard_saved_bytes(const uint8_t *shard, uint64_t shard_bytes, uint32_t layer_count)
+{
+    uint64_t saved = 0;
+    for (size_t i = 0; i < layer_count && shard_directory_bytes(layer_count) <= shard_bytes; i++) {
+        struct shard_cell cell;
+        memcpy(&cell, shard + sizeof(struct shard_header) + i * sizeof cell, sizeof cell);
+        saved +=
+            MAX(round_up(cell.raw_bytes, CELL_ALIGNMENT), cell.stored_bytes) - cell.stored_bytes;
+    }
+    return saved;
+}
+
 static bool is_whole(const uint8_t *shard, uint64_t shard_bytes,
                      const struct shard_identity *identity, uint16_t *scratch)
 {

@@ -49,6 +49,9 @@ bool shard_find_cell(const uint8_t *shard, uint64_t shard_bytes,
                      const struct shard_identity *identity, uint32_t layer,
                      struct shard_cell *cell);
 
+// How much longer the cells would be if none were coded, by a directory that is not checked.
+uint64_t shard_saved_bytes(const uint8_t *shard, uint64_t shard_bytes, uint32_t layer_count);
+
 // Checks every cell, with no knowledge of the model. KVF_OK, KVF_CORRUPT or KVF_NO_MEMORY.
 kvf_status shard_verify(const uint8_t *shard, uint64_t shard_bytes,
                         const struct shard_identity *identity);

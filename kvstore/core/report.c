@@ -70,6 +70,8 @@ static const struct metric metrics[] = {
     {COUNTER(dropped_stores), &by_drop_reason, "Steps of stores that were not published."},
     {COUNTER(unwritten_chunks), NULL, "Chunks that the disk was too slow or too small to take."},
     {COUNTER(declined_chunks), NULL, "Chunks that were not written, to spare the drives."},
+    {COUNTER(compression_saved_bytes), NULL,
+     "What the bytes written to RAM would be more, if raw."},
     {COUNTER(prefetched_bytes), NULL, "Bytes brought into RAM ahead of a load."},
     {COUNTER(checksum_failures), NULL, "Shards that failed their checksum in a load."},
     {COUNTER(disk_errors), NULL, "Reads, writes and commits that failed."},

@@ -4,6 +4,7 @@
 #include "base/digest.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "kernels/kv/shard.h"
 #include "kvstore/core/residency.h"
 
 static bool is_sound(const struct reserve_request *request, const struct reserve_run *item)
@@ -206,6 +207,9 @@ static void publish(struct store *store, struct ticket *ticket, const kvf_digest
             !index_has_head(&store->index, claims[i].chunk, &run, shard->head, SHARD_READABLE);
         shard->flags ^=
             is_first ? SHARD_FILLING | SHARD_IN_RAM : 0; // the others die with the ticket
+        store->counters.compression_saved_bytes += shard_saved_bytes(
+            store->pool.memory + (uint64_t)shard->first_page[TIER_RAM] * PAGE_BYTES,
+            (uint64_t)shard->page_count * PAGE_BYTES, shard->layer_count);
     }
     const struct fetch_request *request = ticket->body.data;
     struct chunk **chunks = ticket->chunks.data;

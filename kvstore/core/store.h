@@ -71,6 +71,7 @@ struct counters {
     uint64_t unwritten_chunks;
     uint64_t declined_chunks;
     uint64_t prefetched_bytes;
+    uint64_t compression_saved_bytes;
     uint64_t checksum_failures;
     uint64_t disk_errors;
     uint64_t purged_chunks;

@@ -1,5 +1,6 @@
 """Rebuilds keys and a shard from docs/formats.md alone, so that neither can drift unnoticed."""
 
+import bisect
 import hashlib
 import struct
 
@@ -76,3 +77,49 @@ def test_a_shard_on_disk_is_as_described(folder):
     assert shard[:48] == struct.pack("<4sH32s5H", b"KVFS", 1, prompt.key(3), 0, 0, 0, 1, 3)
     assert shard[56:256] == u32(256, 256, len(entries), 0).ljust(200, b"\0")
     assert shard[256:] == entries.ljust(4096 - 256, b"\0")
+
+
+def decode(cell, channel_count, value_count):
+    def padded(size):
+        return -(-size // 64) * 64
+
+    segment_count, section_count = -(-value_count // 512), -(-value_count // 2048)
+    ends = struct.unpack_from(f"<{section_count}I", cell, padded(channel_count))
+    segments = padded(channel_count) + padded(4 * section_count)
+    exceptions = struct.unpack_from(f"<{ends[-1]}H", cell, segments + 704 * segment_count)
+    high_bits = {
+        2048 * bisect.bisect_right(ends, i) + exception % 2048: exception >> 11 << 3
+        for i, exception in enumerate(exceptions)
+    }
+    assert high_bits, "the data must have exceptions"
+    for i in range(value_count):
+        segment, (row, column) = segments + i // 512 * 704, divmod(i % 512, 64)
+        planes = [cell[segment + 512 + 64 * p + column] for p in range(3)]
+        if row < 6:
+            drop = planes[row // 2] >> row % 2 * 3 & 7
+        else:
+            drop = sum((plane >> row & 1) << p for p, plane in enumerate(planes))
+        exponent = (cell[i % channel_count] - drop - high_bits.get(i, 0)) % 256
+        rest = cell[segment + i % 512]
+        yield rest >> 7 << 15 | exponent << 7 | rest & 127
+
+
+def test_a_coded_cell_is_as_described(folder):
+    tokens, channels = 201, 24
+    space = kvferry.Namespace(
+        fingerprint=b"\1" * 32,
+        dtype=torch.bfloat16,
+        layers=[kvferry.LayerSpec(head_count=1, entry_bytes=2 * channels)],
+    )
+    noise = torch.randn(1, 256, 1, channels, generator=torch.Generator().manual_seed(0))
+    kv = (noise * 3.0 ** torch.arange(channels)).bfloat16()
+    options = {"ram": "1MiB", "disk": folder / "disk", "disk_size": "8MiB"}
+    with kvferry.Client(folder / "sock", embed=True, **options) as client:
+        kvferry.Pages(client, space, [[kv]]).store(kvferry.Prompt(space, range(tokens)), [0]).wait()
+
+    shard = (folder / "disk/data").read_bytes()
+    offset, stored_bytes, raw_bytes, codec = struct.unpack_from("<4I", shard, 56)
+    assert (raw_bytes, codec) == (2 * tokens * channels, 1)
+    cell, bits = shard[offset : offset + stored_bytes], kv[0, :tokens, 0].view(torch.uint16).int()
+    assert list(decode(cell, channels, tokens * channels)) == bits.flatten().tolist()
+    assert list(cell[:channels]) == ((bits.flip(0)[::8] & 0x7FFF).amax(0) + 32 >> 7).tolist()

@@ -2,7 +2,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "engine/tiers/pages.h"
+#include "engine/tiers/gate.h"
 #include "kernels/kv/shard.h"
 #include "tests/support/drive_fixture.h"
 #include "tests/support/raw_client.h"

@@ -106,6 +106,8 @@ static void chunks_stay_coded_on_disk_and_on_the_wire(void **state)
     store_text(rank_on(0, model, layout), text);
     uint64_t coded_bytes = stat_of("used_bytes", "ram");
     assert_true(coded_bytes < RAW_BYTES * 4 / 5);
+    assert_in_range(coded_bytes + stat_of("compression_saved_bytes", NULL), RAW_BYTES,
+                    RAW_BYTES * 105 / 100);
     stop_store();
 
     struct check_report report;

@@ -115,6 +115,10 @@ static void print_activity(const json_t *stat)
            stat_number(stat, "lookups", NULL),
            100.0 * (double)stat_number(stat, "matched_tokens", NULL) / (double)MAX(asked, 1),
            asked);
+    uint64_t written = stat_number(stat, "written_bytes", "ram");
+    uint64_t saved = stat_number(stat, "compression_saved_bytes", NULL);
+    printf("%-15s %.2f times, which saved %s\n", "compression",
+           1 + (double)saved / (double)MAX(written, 1), format_size(saved).text);
     print_reasons("misses", json_object_get(stat, "misses"));
     print_reasons("dropped stores", json_object_get(stat, "dropped_stores"));
     printf("%-15s %" PRIu64 " checksum failures, %" PRIu64 " disk errors, %" PRIu64

@@ -72,6 +72,7 @@ def running_store(ram_bytes: int) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
         socket = Path(folder, "store.sock")
         flags = ["--socket", str(socket), "--ram", str(ram_bytes)]
+        flags += ["--compression", "off"]  # seeded KV says nothing of how real KV shrinks
         with subprocess.Popen(
             [kvferry.command_path(), "store", *flags], stdout=sys.stderr
         ) as store:

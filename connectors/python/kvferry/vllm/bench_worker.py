@@ -127,6 +127,7 @@ def main() -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
         given = {"socket": f"{folder}/store.sock", "embed": True, "ram": 2 * size_bytes}
+        given["compression"] = "off"  # the baseline is a raw copy, and this KV is not real
         for case in CASES:
             try:
                 options = Options.parse(given | {"staging_bytes": arguments.staging_bytes})
