@@ -172,7 +172,11 @@ static void complete_step(struct engine *engine)
     const struct schedule *step = &engine->steps[mark];
     uint64_t began_ns = MAX(engine->launched_ns[mark], engine->completed_ns);
     engine->completed_ns = clock_now_ns();
-    costs_note_step(&engine->costs, step, engine->completed_ns - began_ns);
+    // This thread has awaited the layers of an overlapping step that follows.
+    if (engine->launched_count == engine->completed_count ||
+        !engine->steps[engine->completed_count % MARK_COUNT].overlapping) {
+        costs_note_step(&engine->costs, step, engine->completed_ns - began_ns);
+    }
     if (step->overlapping) {
         tiers_end_overlap(engine->tiers, step->overlapping, &engine->scheduler);
     }

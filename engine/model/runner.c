@@ -329,16 +329,22 @@ static kvf_status warm_up_prefill(struct runner *runner, struct costs *costs)
     packer.block_count = (uint32_t)divide_up(row_count, runner->model->block_tokens);
     uint64_t start_ns = clock_now_ns();
     TRY(run_on_nothing(runner, &packer));
-    costs_note_prefill(costs, row_count, clock_now_ns() - start_ns);
+    if (costs) {
+        costs_note_prefill(costs, row_count, clock_now_ns() - start_ns);
+    }
     return KVF_OK;
 }
 
-// A GPU loads each kernel when it is first used.
+// A GPU loads each kernel when it is first used, so the second prefill is the one to time.
 kvf_status runner_warm_up(struct runner *runner, struct costs *costs)
 {
     TRY(warm_up_singles(runner, 1));
     for (uint32_t rows = 2; rows <= runner->most_graph_rows; rows++) {
         TRY(graph_rows(runner, rows) == rows ? warm_up_singles(runner, rows) : KVF_OK);
     }
-    return runner->most_graph_rows > 0 ? warm_up_prefill(runner, costs) : KVF_OK;
+    if (runner->most_graph_rows == 0) {
+        return KVF_OK;
+    }
+    TRY(warm_up_prefill(runner, NULL));
+    return warm_up_prefill(runner, costs);
 }

@@ -3,21 +3,22 @@
 #include "base/status.h"
 #include "engine/tiers/state.h"
 
-// Where to begin loading what is not in RAM, which begins at `first_far`.
-static uint32_t first_to_load(const struct tiers *tiers, const struct transfer *transfer,
-                              uint32_t first_far)
+// Where to begin loading what is not in RAM, which begins at `first_far`. That is taken to be one
+// stretch, since RAM keeps the front of a prompt, and the back if an earlier load began there.
+static uint32_t first_to_load(const struct transfer *transfer, uint32_t first_far)
 {
     const kvf_match *match = &transfer->match;
     uint32_t far_count = match->tokens - match->ram_tokens;
-    if (tiers->always_loads || transfer->take.is_taken || far_count == 0) {
+    uint32_t far_end = match->ram_prefix_tokens + far_count;
+    if (transfer->loads_all || far_end <= first_far) {
         return first_far;
     }
+    uint32_t multiple = MAX(KVF_MAX_CHUNK_TOKENS, transfer->sequence->block_tokens);
     struct far_tokens far = {
         .first_token = first_far,
-        .end_token = match->tokens,
-        .multiple = MAX(KVF_MAX_CHUNK_TOKENS, transfer->sequence->block_tokens),
-        .fetch_ns =
-            match->fetch_ms * NS_PER_MS / far_count * MIN(far_count, match->tokens - first_far),
+        .end_token = MIN((uint32_t)round_up(far_end, multiple), match->tokens),
+        .multiple = multiple,
+        .fetch_ns = match->fetch_ms * NS_PER_MS / far_count * (far_end - first_far),
         .device_is_idle = transfer->device_was_idle,
     };
     return costs_first_to_load(&transfer->costs, far);
@@ -32,14 +33,14 @@ static void keep_measuring(const struct tiers *tiers, const struct transfer *tra
     kvf_prefetch(tiers->own.client, transfer->entry->prompt, &last_chunk);
 }
 
-static void choose_load(const struct tiers *tiers, struct transfer *transfer)
+static void choose_load(struct transfer *transfer)
 {
     const kvf_match *match = &transfer->match;
     struct move *move = &transfer->move;
     move->end_token = match->tokens;
     move->stored_tokens = match->stored_tokens;
     uint32_t first_far = MAX(move->first_token, match->ram_prefix_tokens);
-    uint32_t split = first_to_load(tiers, transfer, first_far);
+    uint32_t split = first_to_load(transfer, first_far);
     if (split == first_far) {
         move->is_by_layer = first_far == match->tokens && !transfer->take.is_taken &&
                             !transfer->entry->lost_its_layers;
@@ -67,7 +68,7 @@ static kvf_status look_up_and_load(struct tiers *tiers, struct transfer *transfe
     if (transfer->match.tokens < first + least_gain) {
         return KVF_OK;
     }
-    choose_load(tiers, transfer);
+    choose_load(transfer);
     if (transfer->move.first_token == transfer->move.end_token) {
         keep_measuring(tiers, transfer);
         return KVF_OK;

@@ -23,6 +23,7 @@ struct transfer {
     struct take_plan take;
     struct costs costs;
     bool device_was_idle;
+    bool loads_all; // however slow its tier
 
     // what the lookup thread found,
     kvf_status lookup_status;

@@ -86,6 +86,9 @@ bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_
     transfer->take = handoff_plan_restore(&entry->handoff);
     transfer->costs = *tiers->costs;
     transfer->device_was_idle = scheduler_is_idle(scheduler);
+    // What is passed over is not stored again, so a giver's node might lack it.
+    transfer->loads_all =
+        tiers->always_loads || transfer->take.is_taken || entry->handoff.asked.role == HANDOFF_GIVE;
     entry->was_prefetched = false;
     pthread_mutex_lock(&tiers->lock);
     STAILQ_INSERT_TAIL(&tiers->asking, transfer, link);

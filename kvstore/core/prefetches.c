@@ -110,11 +110,28 @@ static bool a_client_waits(const struct store *store)
     return false;
 }
 
-static void start_fetch(struct store *store, struct prefetches *all, struct prefetch *prefetch)
+static bool is_here(const struct store *store, const struct shard_run *run)
+{
+    const struct chunk *chunk = index_find(&store->index, &run->key);
+    return chunk && chunk->covered != 0;
+}
+
+// A fetch brings all of its runs or none, so one that only a peer may have goes alone.
+static uint32_t count_next_runs(const struct store *store, const struct prefetch *prefetch)
 {
     uint64_t most_bytes = MIN(FETCH_BYTES, store->pool.size_bytes / 8);
-    uint32_t count = (uint32_t)MIN(MIN(MAX(most_bytes / prefetch->run_bytes, 1), MAX_RUNS),
-                                   prefetch->run_count - prefetch->next_run);
+    uint64_t most = MIN(MIN(most_bytes / prefetch->run_bytes, MAX_RUNS),
+                        prefetch->run_count - prefetch->next_run);
+    uint32_t count = 0;
+    while (count < most && is_here(store, &prefetch->runs[prefetch->next_run + count])) {
+        count++;
+    }
+    return MAX(count, 1);
+}
+
+static void start_fetch(struct store *store, struct prefetches *all, struct prefetch *prefetch)
+{
+    uint32_t count = count_next_runs(store, prefetch);
     struct fetch_request request = {count, FETCH_TIMEOUT_MS, -1, false};
     struct buffer body = {0};
     BUFFER_PUSH(&body, request);

@@ -271,7 +271,8 @@ kvf_status disk_tier_open(struct store *store, const struct store_config *config
         TRY(read_runs(store, &disk->drives[i]));
     }
     TRY(rank_chunks(store));
-    disk_limit_writes(&store->disk, config->daily_write_bytes);
+    disk->read_limit_bytes = config->read_limit_bytes;
+    disk_limit_writes(disk, config->daily_write_bytes);
     share_purges(store);
     return start_threads(disk, config, wakeup_fd);
 }

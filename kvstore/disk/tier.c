@@ -61,7 +61,7 @@ uint64_t disk_read_rate(const struct disk_tier *disk)
         }
         total += drive->failed ? 0 : rate;
     }
-    return total;
+    return disk->read_limit_bytes > 0 ? MIN(total, disk->read_limit_bytes) : total;
 }
 
 bool disk_shard_follows(const struct shard *previous, const struct shard *shard)

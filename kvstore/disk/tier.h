@@ -42,6 +42,7 @@ struct disk_tier {
     uint32_t drive_count;
     uint32_t next_drive; // chunks are dealt out in turn
     uint64_t stall_timeout_ns;
+    uint64_t read_limit_bytes; // a second, or 0
     TAILQ_HEAD(, chunk) queue; // chunks with shards that only RAM has, oldest first
     uint64_t queued_count;
     uint64_t write_due_ns;    // when the first of them has waited long enough for its other ranks

@@ -76,6 +76,21 @@ def test_a_step_that_awaits_its_layers_answers_alike(new_tokens, ranks, checkpoi
         eventually(overlaps)
 
 
+def test_coded_layers_give_the_answer_of_resident_ones(checkpoint, folder, device):
+    prompt = PREFIX + OTHER[:1]
+    with (
+        running_store(folder, flags=["--compression", "on"]) as store,
+        serve(checkpoint, device, store, "--dtype", "bfloat16") as server,
+    ):
+        server.complete([*PREFIX, 1], max_tokens=1)
+        resident = server.complete(prompt)
+        empty_the_device(server)
+        loaded = server.complete(prompt)
+        assert store.stat()["compression_saved_bytes"] > 0
+    assert (sources(resident), sources(loaded)) == ((CACHED, 0, 0), (0, CACHED, 0))
+    assert_same(loaded, resident, device)
+
+
 def damage_last_layer(store, head):
     """Of the second chunk in the pool that has that head."""
     links = Path(f"/proc/{store.process.pid}/fd").iterdir()
@@ -147,11 +162,11 @@ def store_on_disk(checkpoint, device, folder, *flags):
         return server.complete([*PREFIX, 1], max_tokens=4), time.monotonic() - start
 
 
-def hit_after_measuring(server):
+def hit_after_measuring(server, **fields):
     """The first chunk comes from disk, which is timed, and stays in RAM. A prefill is timed too."""
     server.complete([*PREFIX[:256], 2], max_tokens=1)
     empty_the_device(server)
-    return server.complete([*PREFIX, 1], max_tokens=4)
+    return server.complete([*PREFIX, 1], max_tokens=4, **fields)
 
 
 def passed_over(server):
@@ -171,6 +186,13 @@ def test_it_is_loaded_from_all_the_same_if_asked(checkpoint, folder):
     store_on_disk(checkpoint, "cpu", folder)
     with serve_on_disk(checkpoint, "cpu", folder, "--always-load", read_limit=2e7) as (server, _):
         assert sources(hit_after_measuring(server)) == (0, 256, CACHED - 256)
+
+
+def test_a_prefill_for_another_node_loads_from_it_too(checkpoint, folder):
+    store_on_disk(checkpoint, "cpu", folder)
+    with serve_on_disk(checkpoint, "cpu", folder, read_limit=8 << 20) as (server, _):
+        answer = hit_after_measuring(server, kv_transfer_params={"do_remote_decode": True})
+    assert sources(answer) == (0, 256, CACHED - 256)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -12,23 +12,23 @@ static void await_in_ram(const struct text *awaited, uint32_t token_count)
 static void a_prefetch_goes_as_far_as_the_disk_has_and_counts_as_no_hit(void **state)
 {
     start_store_with_disk("1M", "16M");
-    store_text(rank, front_of_text(8));
+    store_text(rank, front_of_text(7));
     restart();
     kvf_client *scheduler = open_client(KVF_CLIENT_LOOKUP_ONLY);
     kvf_prefetch_params back =
-        KVF_INIT(kvf_prefetch_params, .first_token = 6 * SMALL_CHUNK_TOKENS + 1,
-                 .end_token = 8 * SMALL_CHUNK_TOKENS);
+        KVF_INIT(kvf_prefetch_params, .first_token = 5 * SMALL_CHUNK_TOKENS + 1,
+                 .end_token = 7 * SMALL_CHUNK_TOKENS);
     assert_ok(kvf_prefetch(scheduler, text->prompt, &back));
     await_in_ram(text, 2 * SMALL_CHUNK_TOKENS);
     assert_int_equal(look_up(world.client, text).ram_prefix_tokens, 0);
 
     assert_ok(kvf_prefetch(scheduler, text->prompt, NULL));
-    await_in_ram(text, 8 * SMALL_CHUNK_TOKENS);
-    assert_int_equal(look_up(world.client, text).ram_prefix_tokens, 8 * SMALL_CHUNK_TOKENS);
-    assert_int_equal(stat_of("prefetched_bytes", NULL), 8 * SMALL_CHUNK_BYTES);
+    await_in_ram(text, 7 * SMALL_CHUNK_TOKENS);
+    assert_int_equal(look_up(world.client, text).ram_prefix_tokens, 7 * SMALL_CHUNK_TOKENS);
+    assert_int_equal(stat_of("prefetched_bytes", NULL), 7 * SMALL_CHUNK_BYTES);
     assert_int_equal(stat_of("hits", "disk") + stat_of("misses", "evicted"), 0);
-    assert_int_equal(restore_text(rank, text), 8 * SMALL_CHUNK_TOKENS);
-    assert_int_equal(stat_of("read_bytes", "disk"), 8 * SMALL_CHUNK_BYTES);
+    assert_int_equal(restore_text(rank, text), 7 * SMALL_CHUNK_TOKENS);
+    assert_int_equal(stat_of("read_bytes", "disk"), 7 * SMALL_CHUNK_BYTES);
 
     back.end_token = LENGTH + 1;
     assert_error(kvf_prefetch(scheduler, text->prompt, &back), KVF_INVALID, "no range");
@@ -121,6 +121,26 @@ static void a_restarted_store_knows_its_drive_before_the_first_load(void **state
     assert_int_equal(stat_of("read_bytes", "disk"), 0);
 }
 
+static void a_drive_that_has_only_been_written_is_no_faster_than_its_read_limit(void **state)
+{
+    enum {
+        TOKENS = 100 * SMALL_CHUNK_TOKENS
+    };
+    start_store(FLAGS("--ram", "1M", "--disk", world.disks[0].text, "--disk-size", "64M",
+                      "--disk-read-limit", "1MiB"));
+    struct model *small = make_small_model();
+    struct rank *writer = make_rank(small, (struct layout){.max_tokens = TOKENS});
+    struct text *texts[8];
+    for (uint32_t i = 0; i < COUNT_OF(texts); i++) {
+        texts[i] = make_text(small, (struct text){.length = TOKENS, .topic = i});
+        store_text(writer, texts[i]);
+    }
+    kvf_match match = look_up(world.client, texts[0]);
+    uint64_t far_chunks = (match.tokens - match.ram_tokens) / SMALL_CHUNK_TOKENS;
+    assert_true(far_chunks > 0);
+    assert_true(match.fetch_ms >= 1000 * far_chunks * SMALL_CHUNK_BYTES / MIB);
+}
+
 int main(int count, char **arguments)
 {
     begin_tests(count, arguments);
@@ -130,6 +150,7 @@ int main(int count, char **arguments)
         DRIVE_TEST(a_prefetch_waits_while_a_load_reads),
         NODES_TEST(a_prefetch_brings_what_a_peer_has_and_measures_the_network),
         TEST(a_restarted_store_knows_its_drive_before_the_first_load),
+        TEST(a_drive_that_has_only_been_written_is_no_faster_than_its_read_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
