@@ -147,9 +147,9 @@ def test_a_store_that_freezes_at_any_moment_of_a_hit_costs_only_time(checkpoint,
 
 @contextlib.contextmanager
 def serve_on_disk(checkpoint, device, folder, *flags, read_limit=0):
-    options = {"disk_size": "256MiB", "flags": ["--disk-read-limit", str(int(read_limit))]}
+    limit = ["--disk-read-limit", str(int(read_limit))] if read_limit else []
     with (
-        running_store(folder, **options) as store,
+        running_store(folder, disk_size="256MiB", flags=limit) as store,
         serve(checkpoint, device, store, *flags) as server,
     ):
         yield server, store
@@ -190,7 +190,8 @@ def test_it_is_loaded_from_all_the_same_if_asked(checkpoint, folder):
 
 def test_a_prefill_for_another_node_loads_from_it_too(checkpoint, folder):
     store_on_disk(checkpoint, "cpu", folder)
-    with serve_on_disk(checkpoint, "cpu", folder, read_limit=8 << 20) as (server, _):
+    flags = ["--handoff-timeout-ms", 1000]  # a store outlives its leases
+    with serve_on_disk(checkpoint, "cpu", folder, *flags, read_limit=8 << 20) as (server, _):
         answer = hit_after_measuring(server, kv_transfer_params={"do_remote_decode": True})
     assert sources(answer) == (0, 256, CACHED - 256)
 

@@ -108,6 +108,7 @@ def test_a_coded_cell_is_as_described(folder):
     tokens, channels = 201, 24
     space = kvferry.Namespace(
         fingerprint=b"\1" * 32,
+        config={},
         dtype=torch.bfloat16,
         layers=[kvferry.LayerSpec(head_count=1, entry_bytes=2 * channels)],
     )

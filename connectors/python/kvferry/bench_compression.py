@@ -41,6 +41,7 @@ def held_tokens(kv: torch.Tensor, ram_bytes: int, compression: str) -> int:
     file_count, layer_count, _, token_count, heads, width = kv.shape
     space = kvferry.Namespace(
         fingerprint=bytes([1] * 32),
+        config={},
         dtype=kv.dtype,
         layers=[kvferry.LayerSpec(head_count=heads, entry_bytes=4 * width)] * layer_count,
     )
