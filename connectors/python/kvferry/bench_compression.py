@@ -21,9 +21,12 @@ TARGET = 1.33
 
 
 def capture(name: str, files: list[Path], token_count: int) -> torch.Tensor:
-    """The KV of each file's first tokens: [file, layer, key or value, token, head, channel]."""
+    """The KV of each file's first tokens: [file, layer, key or value, token, head, channel].
+
+    It is computed in float32 and then rounded, since few processors are quick at bfloat16.
+    """
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     captured = []
     for file in files:
         ids = tokenizer(file.read_text(), truncation=True, max_length=token_count).input_ids
@@ -32,7 +35,7 @@ def capture(name: str, files: list[Path], token_count: int) -> torch.Tensor:
         with torch.no_grad():
             cache = model(torch.tensor([ids]), logits_to_keep=1).past_key_values
         layers = [torch.cat([layer.keys, layer.values]) for layer in cache.layers]
-        captured.append(torch.stack(layers).transpose(2, 3))
+        captured.append(torch.stack(layers).transpose(2, 3).bfloat16())
     return torch.stack(captured)
 
 
