@@ -66,7 +66,7 @@ static bool look(struct mover *mover)
         if (mover->cuda->fence_has_passed(mover->on_device, ops[i]->fence)) {
             pthread_mutex_lock(lock);
             fence_forget(ops[i]);
-            mover_wake(mover, ops[i]->plan.direction);
+            mover_wake_for(ops[i]);
             pthread_mutex_unlock(lock);
             any_passed = true;
         }

@@ -13,28 +13,43 @@
 #define HOST_BATCH_BYTES (4 * MIB)
 #define STORE_YIELD_NS (100 * NS_PER_MS)
 
-static pthread_cond_t *condition_for(struct mover *mover, enum kv_direction direction)
+static pthread_cond_t *condition_for(struct mover *mover, enum task task)
 {
-    return &mover->has_work[mover->cuda ? direction : 0];
+    return &mover->has_work[mover->cuda ? task : 0];
 }
 
-void mover_wake(struct mover *mover, enum kv_direction direction)
+static void wake(struct mover *mover, enum task task)
 {
-    pthread_cond_signal(condition_for(mover, direction));
+    pthread_cond_signal(condition_for(mover, task));
+}
+
+static enum task moving_task(const kvf_op *op)
+{
+    return op->plan.direction == KV_PACK ? TASK_PACK : TASK_UNPACK;
+}
+
+static enum task task_of(const struct step *step)
+{
+    return step->state == STEP_MEASURING ? TASK_MEASURE : moving_task(step->op);
+}
+
+void mover_wake_for(const kvf_op *op)
+{
+    wake(op->mover, op->compresses ? TASK_MEASURE : moving_task(op));
 }
 
 void mover_enqueue(struct step *step)
 {
     struct mover *mover = step->op->mover;
-    TAILQ_INSERT_TAIL(&mover->queues[step->op->plan.direction], step, link);
+    TAILQ_INSERT_TAIL(&mover->queues[task_of(step)], step, link);
     step->is_queued = true;
-    mover_wake(mover, step->op->plan.direction);
+    wake(mover, task_of(step));
 }
 
 void mover_dequeue(struct step *step)
 {
     if (step->is_queued) {
-        TAILQ_REMOVE(&step->op->mover->queues[step->op->plan.direction], step, link);
+        TAILQ_REMOVE(&step->op->mover->queues[task_of(step)], step, link);
         step->is_queued = false;
     }
 }
@@ -45,12 +60,15 @@ static struct step *next_step(const struct worker *worker)
 {
     const struct mover *mover = worker->mover;
     if (!mover->cuda) {
-        struct step *load = TAILQ_FIRST(&mover->queues[KV_UNPACK]);
-        return load ? load : TAILQ_FIRST(&mover->queues[KV_PACK]);
+        struct step *step = NULL;
+        for (enum task task = 0; task < TASKS && !step; task++) {
+            step = TAILQ_FIRST(&mover->queues[task]);
+        }
+        return step;
     }
-    bool yields = worker->direction == KV_PACK && mover->loading_count > 0;
+    bool yields = worker->task == TASK_PACK && mover->loading_count > 0;
     uint64_t now_ns = yields ? clock_now_ns() : 0;
-    struct step *step = TAILQ_FIRST(&mover->queues[worker->direction]);
+    struct step *step = TAILQ_FIRST(&mover->queues[worker->task]);
     while (step && (step->op->is_fenced || (yields && now_ns < step->begun_ns + STORE_YIELD_NS))) {
         step = TAILQ_NEXT(step, link);
     }
@@ -105,7 +123,7 @@ static void work_on(const struct worker *worker, struct batcher *batcher, struct
         mover_dequeue(step);
     }
     if (next_step(worker)) {
-        mover_wake(mover, worker->direction);
+        wake(mover, worker->task);
     }
     bool is_load = step->op->plan.direction == KV_UNPACK;
     mover->loading_count += is_load;
@@ -113,8 +131,8 @@ static void work_on(const struct worker *worker, struct batcher *batcher, struct
     kvf_status status = run_batch(worker, batcher, step, first, end);
     pthread_mutex_lock(&client->lock);
     mover->loading_count -= is_load;
-    if (is_load && !TAILQ_EMPTY(&mover->queues[KV_PACK])) {
-        mover_wake(mover, KV_PACK);
+    if (is_load && !TAILQ_EMPTY(&mover->queues[TASK_PACK])) {
+        wake(mover, TASK_PACK);
     }
 
     for (size_t i = 0; i < BUFFER_COUNT(batcher->corrupt, uint64_t); i++) {
@@ -140,7 +158,7 @@ static void *run_worker(void *argument)
         if (step) {
             work_on(worker, &batcher, step);
         } else {
-            pthread_cond_wait(condition_for(mover, worker->direction), &mover->client->lock);
+            pthread_cond_wait(condition_for(mover, worker->task), &mover->client->lock);
         }
     }
     pthread_mutex_unlock(&mover->client->lock);
@@ -152,7 +170,7 @@ static void mover_close(struct mover *mover)
 {
     pthread_mutex_lock(&mover->client->lock);
     mover->closing = true;
-    for (size_t i = 0; i < KV_DIRECTIONS; i++) {
+    for (size_t i = 0; i < TASKS; i++) {
         pthread_cond_broadcast(&mover->has_work[i]);
     }
     pthread_mutex_unlock(&mover->client->lock);
@@ -191,11 +209,10 @@ static kvf_status start_workers(struct mover *mover)
         TRY(open_device(mover));
         TRY(fences_start(mover));
     }
-    uint32_t count = mover->cuda ? KV_DIRECTIONS * KV_CUDA_LANES : mover->client->host_threads;
+    uint32_t count = mover->cuda ? TASKS * KV_CUDA_LANES : mover->client->host_threads;
     for (uint32_t i = 0; i < count; i++) {
         struct worker *worker = &mover->workers[i];
-        *worker = (struct worker){
-            .mover = mover, .lane = i / KV_DIRECTIONS, .direction = i % KV_DIRECTIONS};
+        *worker = (struct worker){.mover = mover, .lane = i / TASKS, .task = i % TASKS};
         TRY(thread_start(&worker->thread, "kvf-mover", run_worker, worker));
         mover->worker_count++;
     }
@@ -215,9 +232,9 @@ static kvf_status mover_open(kvf_client *client, const struct kv_cuda *cuda, int
         .device = device,
         .numa_node = -1,
         .batch_bytes = HOST_BATCH_BYTES,
-        .has_work = {PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER},
+        .has_work = {PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER},
     };
-    for (size_t i = 0; i < KV_DIRECTIONS; i++) {
+    for (size_t i = 0; i < TASKS; i++) {
         TAILQ_INIT(&mover->queues[i]);
     }
     kvf_status status = start_workers(mover);

@@ -10,11 +10,19 @@ enum {
     MAX_MOVER_THREADS = 64
 };
 
+// Measuring leaves the bus idle, so on a GPU it has threads of its own and runs beside the packing.
+enum task {
+    TASK_UNPACK,
+    TASK_PACK,
+    TASK_MEASURE,
+    TASKS
+};
+
 struct worker {
     struct mover *mover;
     pthread_t thread;
     uint32_t lane;
-    enum kv_direction direction; // that it serves on a GPU; on the host it serves both
+    enum task task; // that it does on a GPU; on the host it does all, the earlier first
 };
 
 struct mover {
@@ -30,8 +38,8 @@ struct mover {
     struct fences fences;
 
     // Under the client's lock.
-    TAILQ_HEAD(, step) queues[KV_DIRECTIONS];
-    pthread_cond_t has_work[KV_DIRECTIONS];
+    TAILQ_HEAD(, step) queues[TASKS];
+    pthread_cond_t has_work[TASKS];
     uint32_t loading_count; // of batches
     bool closing;
 };
@@ -47,6 +55,6 @@ kvf_status cuda_result(const struct mover *mover, kvf_status status);
 // These need the lock. Dequeuing a step that is not queued does nothing.
 void mover_enqueue(struct step *step);
 void mover_dequeue(struct step *step);
-void mover_wake(struct mover *mover, enum kv_direction direction);
+void mover_wake_for(const kvf_op *op);
 
 #endif

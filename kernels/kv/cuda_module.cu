@@ -19,6 +19,9 @@ namespace
 constexpr size_t FIRST_PLAN_BYTES = 256 << 10;
 constexpr size_t SPANS_PER_CALL = 256;
 
+// Batches that measure go a way of their own, with no staging memory and one stream.
+constexpr kv_direction MEASURING = KV_DIRECTIONS;
+
 struct Lane {
     uint8_t *staging;
     size_t staging_bytes;
@@ -58,7 +61,7 @@ struct PlanLayout {
 
 struct kv_cuda_mover {
     int device;
-    Direction directions[KV_DIRECTIONS];
+    Direction directions[KV_DIRECTIONS + 1];
 };
 
 namespace
@@ -193,7 +196,7 @@ kvf_status run(kv_cuda_mover *mover, uint32_t lane_index, const kv_batch *batch)
 {
     DeviceScope scope(mover->device);
     CUDA_TRY(scope.error);
-    Direction &direction = mover->directions[batch->direction];
+    Direction &direction = mover->directions[batch->measures ? MEASURING : batch->direction];
     Lane &lane = direction.lanes[lane_index];
     PlanLayout layout(*batch);
     size_t staging_bytes = 0;
@@ -208,7 +211,9 @@ kvf_status run(kv_cuda_mover *mover, uint32_t lane_index, const kv_batch *batch)
     cudaEvent_t done = batch->awaited ? lane.done_spinning : lane.done;
     status = enqueue(direction, lane, *batch, layout, done);
     if (status != KVF_OK) {
-        cudaStreamSynchronize(direction.copies);
+        if (!batch->measures) {
+            cudaStreamSynchronize(direction.copies);
+        }
         cudaStreamSynchronize(direction.kernels);
         return status;
     }
@@ -236,7 +241,9 @@ kvf_status open_direction(Direction &direction, size_t lane_bytes)
     int least = 0;
     int greatest = 0;
     CUDA_TRY(cudaDeviceGetStreamPriorityRange(&least, &greatest));
-    CUDA_TRY(cudaStreamCreateWithPriority(&direction.copies, cudaStreamNonBlocking, greatest));
+    if (lane_bytes > 0) {
+        CUDA_TRY(cudaStreamCreateWithPriority(&direction.copies, cudaStreamNonBlocking, greatest));
+    }
     CUDA_TRY(cudaStreamCreateWithPriority(&direction.kernels, cudaStreamNonBlocking, greatest));
     for (Lane &lane : direction.lanes) {
         constexpr unsigned untimed = cudaEventDisableTiming;
@@ -283,8 +290,8 @@ kvf_status open_mover(int device, uint64_t lane_bytes, kv_cuda_mover **opened)
         return kv::report(cudaErrorMemoryAllocation, "new");
     }
     kvf_status status = load_kernels();
-    for (Direction &direction : mover->directions) {
-        status = status == KVF_OK ? open_direction(direction, lane_bytes) : status;
+    for (size_t i = 0; i <= MEASURING && status == KVF_OK; i++) {
+        status = open_direction(mover->directions[i], i == MEASURING ? 0 : lane_bytes);
     }
     if (status != KVF_OK) {
         close_mover(mover);

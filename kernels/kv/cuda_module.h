@@ -45,7 +45,8 @@ struct kv_cuda {
     bool (*fence_has_passed)(struct kv_cuda_mover *mover, void *fence);
     void (*fence_free)(struct kv_cuda_mover *mover, void *fence);
 
-    // Returns when nothing of the batch is in flight, after a failure too.
+    // Returns when nothing of the batch is in flight, after a failure too. Each direction has its
+    // own lanes, and so have the batches that measure.
     kvf_status (*run)(struct kv_cuda_mover *mover, uint32_t lane, const struct kv_batch *batch);
 };
 
