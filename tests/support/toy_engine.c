@@ -109,10 +109,10 @@ static void complete_step(struct toy *toy)
     }
     for (uint32_t i = 0; i < step->schedule.work_count; i++) {
         const struct work *work = &step->works[i];
-        if (work->sequence != overlapping || loaded_end > 0) {
+        if (!overlapping || work->sequence != overlapping || loaded_end > 0) {
             attend_and_draw(toy, work, tokens[i], step->drawn);
         } else {
-            *page_place(toy, overlapping, work->first_token) = 0;
+            *page_place(toy, work->sequence, work->first_token) = 0;
         }
     }
     if (overlapping) {

@@ -164,8 +164,8 @@ static void open_trial(struct trial *trial, struct shape shape, enum content con
     trial->scratch[1] = malloc(trial->pages_bytes);
     memset(trial->original, POISON, trial->pages_bytes);
     memset(trial->expected_pool, POISON, trial->pool_bytes);
-    for (uint16_t head = 0; head < HEADS; head++) {
-        add_cell(trial, shape, content, head);
+    for (int head = 0; head < HEADS; head++) {
+        add_cell(trial, shape, content, (uint16_t)head);
     }
 }
 

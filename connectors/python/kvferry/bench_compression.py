@@ -69,10 +69,10 @@ def held_tokens(kv: torch.Tensor, ram_bytes: int, compression: str) -> int:
 
 def save_cells(kv: torch.Tensor, path: Path, most_bytes: int) -> None:
     """Every few cells of the KV, its heads joined or cut to the saved width."""
-    whole_chunks = kv[:, :, :, : kv.shape[3] // CHUNK * CHUNK].unflatten(3, (-1, CHUNK))
+    whole_chunks = torch.unflatten(kv[:, :, :, : kv.shape[3] // CHUNK * CHUNK], 3, (-1, CHUNK))
     channels = whole_chunks.permute(2, 4, 0, 3, 1, 5, 6).flatten(2)  # [2, token, all the rest]
     count = channels.shape[2] // SAVED_WIDTH
-    cells = channels[:, :, : count * SAVED_WIDTH].unflatten(2, (count, SAVED_WIDTH))
+    cells = torch.unflatten(channels[:, :, : count * SAVED_WIDTH], 2, (count, SAVED_WIDTH))
     cells = cells.permute(2, 1, 0, 3)
     chosen = torch.linspace(0, count - 1, min(count, most_bytes // cells[0].nbytes)).long()
     path.write_bytes(cells[chosen].contiguous().view(torch.uint8).numpy().tobytes())
