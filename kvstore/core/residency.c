@@ -59,12 +59,18 @@ void residency_use(struct store *store, struct chunk *chunk, bool counts)
 {
     chunk->usage = usage_at(chunk->usage, store->reuse.now);
     chunk->superseded = false;
-    if (counts) {
-        const struct chunk *parent = index_chunk(&store->index, chunk->parent);
-        chunk->usage = reuse_note(&store->reuse, short_key(&chunk->key),
-                                  parent && parent->space ? parent->usage : (struct usage){0},
-                                  store->index.chunks.count);
+    if (!counts) {
+        return;
     }
+    const struct chunk *parent = index_chunk(&store->index, chunk->parent);
+    struct noted_use use = reuse_note(&store->reuse, short_key(&chunk->key),
+                                      parent && parent->space ? parent->usage : (struct usage){0},
+                                      store->index.chunks.count);
+    // One that has come since its last use, from a client or a peer, was not kept by any tier.
+    bool was_kept = chunk->usage.kind != KIND_UNKNOWN;
+    policy_score(&store->policies[TIER_RAM], was_kept && chunk->whole_in[TIER_RAM], use.depth);
+    policy_score(&store->policies[TIER_DISK], was_kept, use.depth);
+    chunk->usage = use.usage;
 }
 
 void residency_count(struct store *store, const struct chunk *chunk, const struct shard *shard,

@@ -1,42 +1,13 @@
 #include "kvstore/eviction/forecast.h"
 
-#include <string.h>
-
 #include "base/util.h"
 
 enum {
-    FIRST_AGE_SPAN = 16,
-    // What a guess weighs, in returns. Chunks come back a prompt at a time, so a few prove little.
-    SCALE_WEIGHT = 32,
-    SHAPE_WEIGHT = 128,
+    // What a guess weighs, in returns. Those of one prompt count for a few at most.
+    SCALE_WEIGHT = 4,
+    SHAPE_WEIGHT = 32,
     NEARBY_STEPS = 4,
 };
-
-// 0, 16, 32, 48, 64, 96, 128 and so on.
-static uint64_t start_of(uint32_t step)
-{
-    return FIRST_AGE_SPAN * (step < 2 ? step : (uint64_t)(2 + step % 2) << (step / 2 - 1));
-}
-
-static uint32_t step_of(uint64_t age)
-{
-    uint64_t spans = age / FIRST_AGE_SPAN;
-    if (spans < 2) {
-        return (uint32_t)spans;
-    }
-    uint32_t top_bit = 63 - (uint32_t)__builtin_clzll(spans);
-    return MIN(2 * top_bit + (uint32_t)(spans >> (top_bit - 1) & 1), AGES - 1);
-}
-
-void forecast_note_return(struct forecast *forecast, uint32_t kind, uint64_t age)
-{
-    forecast->seen[kind].returns[step_of(age)]++;
-}
-
-void forecast_note_waiting(struct forecast *forecast, uint32_t kind, uint64_t age, double time)
-{
-    forecast->seen[kind].waiting[step_of(age)] += time;
-}
 
 static void add_evidence(struct evidence *sum, const struct evidence *seen)
 {
@@ -67,7 +38,7 @@ static void derive_worth(const double *rates, float *worth)
     double survival[AGES];
     double stay[AGES]; // how long one that has reached this step spends in it
     for (uint32_t i = 0; i < AGES; i++) {
-        double span = (double)(start_of(i + 1) - start_of(i));
+        double span = (double)(age_of_step(i + 1) - age_of_step(i));
         double half = rates[i] * span / 2;
         double growth = 2 * half * (1 + half); // exp(2 * half) - 1, nearly
         survival[i] = 1 / (1 + growth);
@@ -89,48 +60,37 @@ static void derive_worth(const double *rates, float *worth)
     worth[AGES] = 0;
 }
 
-void forecast_revise(struct forecast *forecast, double kept)
+void forecast_revise(struct forecast *forecast, const struct evidence *seen)
 {
     struct evidence all = {0};
     struct evidence families[FAMILIES] = {0};
     for (size_t kind = 0; kind < KINDS; kind++) {
-        add_evidence(&all, &forecast->seen[kind]);
-        add_evidence(&families[kind / DETAILS], &forecast->seen[kind]);
+        add_evidence(&all, &seen[kind]);
+        add_evidence(&families[kind / DETAILS], &seen[kind]);
     }
     // The first guess gives each doubling of the age an equal share of the returns.
     double first_guess[AGES];
     for (uint32_t i = 0; i < AGES; i++) {
-        first_guess[i] = 1 / (double)(AGES * start_of(i + 1));
+        first_guess[i] = 1 / (double)(AGES * age_of_step(i + 1));
     }
     double common_rates[AGES];
     double family_rates[AGES];
     estimate_rates(&all, first_guess, common_rates);
     for (size_t kind = 0; kind < KINDS; kind++) {
-        struct evidence *seen = &forecast->seen[kind];
         double rates[AGES];
         if (kind % DETAILS == 0) {
             estimate_rates(&families[kind / DETAILS], common_rates, family_rates);
         }
-        estimate_rates(seen, family_rates, rates);
+        estimate_rates(&seen[kind], family_rates, rates);
         derive_worth(rates, forecast->worth[kind]);
-        for (size_t i = 0; i < AGES; i++) {
-            seen->returns[i] *= kept;
-            seen->waiting[i] *= kept;
-        }
     }
-}
-
-void forecast_open(struct forecast *forecast)
-{
-    memset(forecast, 0, sizeof *forecast);
-    forecast_revise(forecast, 1);
 }
 
 float forecast_worth(const struct forecast *forecast, uint32_t kind, uint64_t age)
 {
-    uint32_t step = step_of(age);
-    uint64_t span = start_of(step + 1) - start_of(step);
-    float part = (float)MIN(age - start_of(step), span) / (float)span;
+    uint32_t step = step_of_age(age);
+    uint64_t span = age_of_step(step + 1) - age_of_step(step);
+    float part = (float)MIN(age - age_of_step(step), span) / (float)span;
     const float *worth = &forecast->worth[kind][step];
     return worth[0] + part * (worth[1] - worth[0]);
 }

@@ -6,30 +6,14 @@
 #ifndef KVFERRY_KVSTORE_EVICTION_FORECAST_H
 #define KVFERRY_KVSTORE_EVICTION_FORECAST_H
 
-#include "kvstore/eviction/kinds.h"
-
-enum {
-    AGES = 48 // two to each doubling
-};
-
-struct evidence {
-    double returns[AGES];
-    double waiting[AGES];
-};
+#include "kvstore/eviction/census.h"
 
 struct forecast {
-    struct evidence seen[KINDS];
     float worth[KINDS][AGES + 1]; // at the start of each age
 };
 
-// With no evidence, all kinds are alike and the older is worth less.
-void forecast_open(struct forecast *forecast);
-
-void forecast_note_return(struct forecast *forecast, uint32_t kind, uint64_t age);
-void forecast_note_waiting(struct forecast *forecast, uint32_t kind, uint64_t age, double time);
-
-// Takes in what has been noted. Afterwards all evidence so far counts `kept` times as much.
-void forecast_revise(struct forecast *forecast, double kept);
+// From the evidence of each kind. With none, all kinds are alike and the older is worth less.
+void forecast_revise(struct forecast *forecast, const struct evidence *seen);
 
 float forecast_worth(const struct forecast *forecast, uint32_t kind, uint64_t age);
 

@@ -5,7 +5,7 @@
 #include "base/status.h"
 
 // The bits of a hash choose the set from the lowest up, and `check` has those above the first
-// table's. So a table can double without the keys, and still tell them apart by 14 bits.
+// table's. So a table can double without the keys, and still tell them apart by 11 bits.
 enum {
     FIRST_SET_BITS = 14,
     MOST_SET_BITS = 24,
@@ -72,13 +72,12 @@ struct past_use *history_claim(struct history *history, uint64_t hash, uint64_t 
     return oldest;
 }
 
-const struct past_use *history_visit(struct history *history, uint64_t now)
+void history_sweep(struct history *history, uint64_t now)
 {
-    struct past_use *set = history->sets[history->next_visited++ & (history->set_count - 1)];
+    struct past_use *set = history->sets[history->next_swept++ & (history->set_count - 1)];
     for (struct past_use *use = set; use < set + HISTORY_WAYS; use++) {
         if (use->use_count > 0 && past_use_age(*use, now) >> HISTORY_AGE_BITS) {
             *use = (struct past_use){0};
         }
     }
-    return set;
 }

@@ -24,21 +24,26 @@ struct usage usage_at(struct usage usage, uint64_t time)
     return usage;
 }
 
-static struct usage make_usage(uint64_t time, uint32_t family, uint32_t detail, uint8_t new_count)
+uint32_t usage_halvings(struct usage usage)
 {
-    return (struct usage){LOW_BITS(time, TIME_BITS), LOW_BITS(family * DETAILS + detail, KIND_BITS),
-                          new_count};
+    return bit_length(usage.run_length / 2);
+}
+
+static struct usage make_usage(uint64_t time, uint32_t kind, uint32_t earlier_count)
+{
+    return (struct usage){LOW_BITS(time, TIME_BITS), LOW_BITS(kind, KIND_BITS),
+                          (uint8_t)MIN(earlier_count + 1, UINT8_MAX)};
 }
 
 struct usage usage_of_new(uint64_t time, struct usage parent)
 {
-    uint32_t family = parent.kind / DETAILS;
+    uint32_t family = MAX(parent.kind / DETAILS, FIRST_NEW_FAMILY);
+    uint32_t new_count = parent.run_length;
     if (kind_is_reused(parent.kind)) {
         family = FIRST_NEW_FAMILY + 1 + family - FIRST_REUSED_FAMILY;
+        new_count = 0;
     }
-    uint32_t detail = bit_length(parent.new_count) / 2;
-    return make_usage(time, MAX(family, FIRST_NEW_FAMILY), detail,
-                      (uint8_t)MIN(parent.new_count + 1, UINT8_MAX));
+    return make_usage(time, family * DETAILS + bit_length(new_count) / 2, new_count);
 }
 
 struct usage usage_of_reused(uint64_t time, uint32_t use_count, uint64_t gap, struct usage parent)
@@ -50,5 +55,6 @@ struct usage usage_of_reused(uint64_t time, uint32_t use_count, uint64_t gap, st
     if (kind_is_reused(parent.kind) && parent.kind % DETAILS == detail) {
         family = MAX(family, parent.kind / DETAILS);
     }
-    return make_usage(time, family, detail, 0);
+    uint32_t kind = family * DETAILS + detail;
+    return make_usage(time, kind, kind == parent.kind ? parent.run_length : 0);
 }

@@ -24,7 +24,7 @@ enum {
 struct usage {
     uint64_t time : TIME_BITS; // in uses of any chunk
     uint64_t kind : KIND_BITS;
-    uint64_t new_count : 8; // of new chunks in a row, up to this one; 0 if it is not new
+    uint64_t run_length : 8; // of chunks in a row, up to this one, that are new or of its kind
 };
 
 struct usage usage_at(struct usage usage, uint64_t time);
@@ -34,6 +34,9 @@ struct usage usage_of_new(uint64_t time, struct usage parent);
 
 // `use_count` includes this use, and `gap` is the time since the last.
 struct usage usage_of_reused(uint64_t time, uint32_t use_count, uint64_t gap, struct usage parent);
+
+// A run of chunks mostly comes back as one, so as evidence each doubling of its length counts once.
+uint32_t usage_halvings(struct usage usage);
 
 bool kind_is_reused(uint32_t kind);
 

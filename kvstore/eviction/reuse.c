@@ -1,16 +1,14 @@
 #include "kvstore/eviction/reuse.h"
 
-#include "base/util.h"
+#include <string.h>
 
-enum {
-    REVISION_USES = 1024
-};
+#include "base/util.h"
 
 kvf_status reuse_open(struct reuse *reuse, bool learns)
 {
-    reuse->now = 0;
+    memset(reuse, 0, sizeof *reuse);
     reuse->learns = learns;
-    forecast_open(&reuse->forecast);
+    forecast_revise(&reuse->forecast, reuse->census.seen);
     return history_open(&reuse->history);
 }
 
@@ -19,42 +17,55 @@ void reuse_close(struct reuse *reuse)
     history_close(&reuse->history);
 }
 
-// One set is looked at in each tick, so each of its keys stands for as many as there are sets.
-static void sample_waiting(struct reuse *reuse)
+static void tick(struct reuse *reuse)
 {
-    const struct past_use *set = history_visit(&reuse->history, reuse->now);
-    for (const struct past_use *use = set; use < set + HISTORY_WAYS; use++) {
-        if (use->use_count > 0) {
-            forecast_note_waiting(&reuse->forecast, use->kind, past_use_age(*use, reuse->now),
-                                  reuse->history.set_count);
-        }
+    if (reuse->now % PERIOD_USES == 0) {
+        forecast_revise(&reuse->forecast, reuse->census.seen);
+        // Evidence lasts about as long as the history does.
+        double remembered = (double)reuse->history.set_count * HISTORY_WAYS;
+        census_start_period(&reuse->census, 1 - PERIOD_USES / remembered);
     }
+    census_tick(&reuse->census, reuse->now);
+    recency_note_use(&reuse->recency, reuse->now);
+    history_sweep(&reuse->history, reuse->now);
 }
 
-struct usage reuse_note(struct reuse *reuse, uint64_t hash, struct usage parent,
-                        uint64_t chunk_count)
+static struct waiter waiter_of(struct past_use use, uint64_t now)
+{
+    return (struct waiter){now - past_use_age(use, now), use.kind, 1.0 / (1 << use.halvings)};
+}
+
+static struct noted_use note_return(struct reuse *reuse, struct past_use past, struct usage parent)
+{
+    uint64_t now = reuse->now;
+    struct waiter waiter = waiter_of(past, now);
+    census_note_return(&reuse->census, waiter, now);
+    struct usage usage = usage_of_reused(now, past.use_count + 1, now - waiter.since, parent);
+    // The chunks before it in its run have just been used, but cannot have pushed it out.
+    uint32_t depth = recency_note_return(&reuse->recency, waiter.since, now);
+    return (struct noted_use){usage, depth - MIN(depth, usage.run_length - 1U)};
+}
+
+struct noted_use reuse_note(struct reuse *reuse, uint64_t hash, struct usage parent,
+                            uint64_t chunk_count)
 {
     uint64_t now = ++reuse->now;
     if (!reuse->learns) {
-        return usage_of_new(now, (struct usage){0});
+        return (struct noted_use){usage_of_new(now, (struct usage){0}), DEPTH_UNKNOWN};
     }
     history_expect(&reuse->history, chunk_count);
-    sample_waiting(reuse);
-    if (now % REVISION_USES == 0) {
-        // Evidence lasts about as long as the history does.
-        double remembered = (double)reuse->history.set_count * HISTORY_WAYS;
-        forecast_revise(&reuse->forecast, 1 - REVISION_USES / remembered);
-    }
+    tick(reuse);
     struct past_use *past = history_claim(&reuse->history, hash, now);
-    struct usage usage = usage_of_new(now, parent);
+    struct noted_use use = {usage_of_new(now, parent), DEPTH_UNKNOWN};
     if (past->use_count > 0) {
-        forecast_note_return(&reuse->forecast, past->kind, past_use_age(*past, now));
-        usage = usage_of_reused(now, past->use_count + 1, past_use_age(*past, now), parent);
+        use = note_return(reuse, *past, parent);
     }
     past->time = LOW_BITS(now, HISTORY_AGE_BITS + 1);
-    past->kind = usage.kind;
+    past->kind = use.usage.kind;
+    past->halvings = LOW_BITS(usage_halvings(use.usage), 3);
     past->use_count = MIN(past->use_count + 1U, MOST_USES) & MOST_USES;
-    return usage;
+    census_note_use(&reuse->census, waiter_of(*past, now));
+    return use;
 }
 
 float reuse_worth(const struct reuse *reuse, struct usage usage)

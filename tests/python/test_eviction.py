@@ -37,6 +37,18 @@ def by_recency(count):
         yield stack[-1]
 
 
+def questioned(count):
+    """Documents of very different lengths, each asked about a few times and then never again."""
+    chance, ids, asked = random.Random(3), itertools.count(), []
+    while len(asked) < count:
+        length = int(chance.lognormvariate(3.3, 0.7)) + 1 if chance.random() < 0.3 else 1
+        blocks, now = [next(ids) for _ in range(length)], chance.random() * count
+        for _ in range(chance.randint(1, 14 if length > 1 else 3)):
+            asked.append((now, blocks))
+            now += chance.expovariate(1 / 60)
+    return [blocks for _, blocks in sorted(asked)]
+
+
 def loyal(turns):
     return 0.2 if turns == 1 else 0.9
 
@@ -120,6 +132,12 @@ def test_lru_and_the_optimum_are_as_plain_models_have_them(folder):
 def test_the_default_learns_what_comes_back(requests, gain, folder):
     rates = replay(write_trace(folder, requests()), 500)
     assert rates["lru"] + gain <= rates["default"] < rates["optimal"]
+
+
+@pytest.mark.parametrize("capacity", [250, 500, 1000, 2000])
+def test_the_default_stays_with_lru_where_evidence_misleads(capacity, folder):
+    rates = replay(write_trace(folder, questioned(4000)), capacity)
+    assert rates["default"] >= rates["lru"] - 0.005
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ static void the_victim_has_the_lowest_rank_of_its_parties(void **state)
     for (uint64_t round = 1; round < ROUNDS; round++) {
         uint32_t id = 1 + (uint32_t)(mix_bits(round) % CHUNKS);
         bool is_used = model[id].rank == RANK_ABSENT || round % 2 == 0;
-        model[id].usage = is_used ? reuse_note(&reuse, id, model[0].usage, 0) : model[id].usage;
+        model[id].usage =
+            is_used ? reuse_note(&reuse, id, model[0].usage, 0).usage : model[id].usage;
         model[id].rank = (enum eviction_rank)(mix_bits(~round) % (RANK_ABSENT + 1));
         is_in_order[id] = model[id].rank == RANK_LEAF && is_used;
         policy_update(&policy, id, model[id]);
@@ -55,8 +56,8 @@ static uint32_t count_remembered(uint64_t first_key, uint32_t count, uint64_t ch
 {
     uint32_t remembered = 0;
     for (uint64_t key = first_key; key < first_key + count; key++) {
-        remembered +=
-            kind_is_reused(reuse_note(&reuse, mix_bits(key), (struct usage){0}, chunk_count).kind);
+        remembered += kind_is_reused(
+            reuse_note(&reuse, mix_bits(key), (struct usage){0}, chunk_count).usage.kind);
     }
     return remembered;
 }

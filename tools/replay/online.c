@@ -60,10 +60,12 @@ static uint32_t serve(struct cache *cache, struct trace_request request)
                 break;
             }
         }
+        struct noted_use use = reuse_note(&cache->reuse, XXH3_64bits(id, sizeof *id),
+                                          cache->blocks[parent].usage, cache->policy.count);
+        policy_score(&cache->policy, block->is_held, use.depth);
         block->is_held = true;
         block->parent = parent;
-        block->usage = reuse_note(&cache->reuse, XXH3_64bits(id, sizeof *id),
-                                  cache->blocks[parent].usage, cache->policy.count);
+        block->usage = use.usage;
         update(cache, *id);
     }
     return hit_count;
