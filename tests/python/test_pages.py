@@ -64,7 +64,8 @@ def test_one_layout_reads_what_another_wrote(client, space, prompt, kv, device, 
     source = Pool(writer, 16, device).fill(kv)
     assert client.lookup(prompt).status is kvferry.Status.MISS
     kvferry.Pages(client, space, source.layers).store(prompt, source.table).wait()
-    assert client.lookup(prompt) == kvferry.Match(TOKENS, TOKENS, TOKENS, kvferry.Status.OK)
+    in_ram = kvferry.Match(TOKENS, TOKENS, TOKENS, kvferry.Status.OK, ram_prefix_tokens=TOKENS)
+    assert client.lookup(prompt) == in_ram
 
     target = Pool(reader, 7, device, padding=3)
     op = kvferry.Pages(client, space, target.layers).load(prompt, target.table.tolist())
