@@ -1,6 +1,5 @@
 """What the store keeps: `kvferry replay`, the live store beside it, quotas and the disk's wear."""
 
-import heapq
 import itertools
 import json
 import random
@@ -13,44 +12,7 @@ import torch
 
 import kvferry
 from support import DEADLINE_S
-
-LONGEST = 64
-
-
-def chats(count, goes_on, seed=0):
-    """`goes_on` gives the chance that a conversation has another turn after that many."""
-    chance, ids, due = random.Random(seed), itertools.count(1), []
-    for now in range(count):
-        turns, blocks = heapq.heappop(due)[1:] if due and due[0][0] <= now else (0, [0])
-        blocks = blocks + [next(ids) for _ in range(chance.randint(1, 2 if turns else 12))]
-        yield blocks
-        if chance.random() < goes_on(turns + 1) and len(blocks) < LONGEST - 2:
-            heapq.heappush(due, (now + chance.lognormvariate(4.5, 0.6), turns + 1, blocks))
-
-
-def by_recency(count):
-    chance, ids, stack = random.Random(1), itertools.count(), []
-    for _ in range(count):
-        depth = int(chance.expovariate(1 / 60))
-        returns = depth < len(stack) and chance.random() < 0.7
-        stack.append(stack.pop(-1 - depth) if returns else [next(ids) for _ in range(6)])
-        yield stack[-1]
-
-
-def questioned(count):
-    """Documents of very different lengths, each asked about a few times and then never again."""
-    chance, ids, asked = random.Random(3), itertools.count(), []
-    while len(asked) < count:
-        length = int(chance.lognormvariate(3.3, 0.7)) + 1 if chance.random() < 0.3 else 1
-        blocks, now = [next(ids) for _ in range(length)], chance.random() * count
-        for _ in range(chance.randint(1, 14 if length > 1 else 3)):
-            asked.append((now, blocks))
-            now += chance.expovariate(1 / 60)
-    return [blocks for _, blocks in sorted(asked)]
-
-
-def loyal(turns):
-    return 0.2 if turns == 1 else 0.9
+from traffic import KINDS, LONGEST, chats, just_once, loyal
 
 
 def write_trace(folder, requests):
@@ -121,23 +83,17 @@ def test_lru_and_the_optimum_are_as_plain_models_have_them(folder):
         assert rates[name] == pytest.approx(count / sum(map(len, requests)), abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("requests", "gain"),
-    [
-        (lambda: chats(8000, loyal), 0.1),
-        (lambda: chats(8000, lambda turns: turns == 1), 0.1),  # what has come back never does again
-        (lambda: by_recency(12000), -0.005),  # where nothing beats LRU
-    ],
-)
-def test_the_default_learns_what_comes_back(requests, gain, folder):
-    rates = replay(write_trace(folder, requests()), 500)
-    assert rates["lru"] + gain <= rates["default"] < rates["optimal"]
+@pytest.mark.parametrize("goes_on", [loyal, just_once])
+def test_the_default_learns_what_comes_back(goes_on, folder):
+    rates = replay(write_trace(folder, chats(8000, goes_on)), 500)
+    assert rates["lru"] + 0.1 <= rates["default"] < rates["optimal"]
 
 
-@pytest.mark.parametrize("capacity", [250, 500, 1000, 2000])
-def test_the_default_stays_with_lru_where_evidence_misleads(capacity, folder):
-    rates = replay(write_trace(folder, questioned(4000)), capacity)
-    assert rates["default"] >= rates["lru"] - 0.005
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_default_is_nowhere_half_a_point_under_lru(kind, folder):
+    curve = json.loads(run("replay", write_trace(folder, KINDS[kind]()), "--json").stdout)["curve"]
+    rates = [point["token_hit_rate"] for point in curve]
+    assert min(rate["default"] - rate["lru"] for rate in rates) >= -0.005
 
 
 @pytest.mark.parametrize(
