@@ -91,7 +91,7 @@ INLINE void encode_segment(const uint16_t *restrict values, const uint8_t *restr
         uint8_t mark = 0;
         FOR_EACH_ROW(row) {
             own[row] = drops[row * CODEC_COLUMNS + column];
-            mark |= own[row] >= 1 << CODEC_DROP_BITS ? (uint8_t)(1 << row) : 0;
+            mark = (uint8_t)(mark | (own[row] >= 1 << CODEC_DROP_BITS ? 1 << row : 0));
         }
         marks[column] = mark;
 #pragma GCC unroll 3
