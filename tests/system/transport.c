@@ -13,7 +13,8 @@
 #include "tests/support/transport_rig.h"
 
 enum {
-    ENDLESS_READS = 5000 // far more than end before a test has had its say
+    ENDLESS_READS = 5000, // far more than end before a test has had its say
+    BRIEF_LINKS = 100,
 };
 
 static const struct transport_piece some = {4096, 8192, 300000};
@@ -40,6 +41,7 @@ static void messages_arrive_whole_and_in_order(void **state)
         assert_int_equal((uintptr_t)echo.message % 8, 0);
         assert_true(memcmp(echo.message, rig.pattern + i, sizes[i]) == 0);
     }
+    expect_read(link, &some, 1);
 }
 
 static void count_warning(void *count, kvf_log_level level, const char *line)
@@ -244,6 +246,31 @@ static void a_frozen_or_killed_reader_holds_nobody_up(void **state)
     expect_read(other_link, &some, 1);
 }
 
+// The library may still be connecting when the link is up. Neither survives this when it plays an
+// RDMA card over TCP, which no store asks of it.
+static void a_link_that_ends_as_it_begins_harms_nobody(void **state)
+{
+    if (rig.params.forces_one_sided) {
+        skip();
+    }
+    struct peer *peer = peer_start(rig.params);
+    open_own(rig.params);
+    for (uint32_t round = 0; round < BRIEF_LINKS; round++) {
+        link_id link = link_up(peer->address.text);
+        bool reads = round % 2 == 0;
+        if (reads) {
+            assert_ok(transport_read(rig.own, link, &some, 1, 0));
+        }
+        usleep(round / 2 % 25 * 20);
+        transport_drop(rig.own, link);
+        if (reads) {
+            expect_event(TRANSPORT_READ_ENDED, link);
+        }
+        expect_event(TRANSPORT_LINK_DOWN, link);
+    }
+    expect_read(link_up(peer->address.text), &some, 1);
+}
+
 static bool is_at_rest(pid_t pid)
 {
     clockid_t clock = 0;
@@ -303,7 +330,9 @@ static void the_host_keeps_its_signals_and_its_untouched_memory(void **state)
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     assert_true(params.memory != MAP_FAILED);
     open_own(params);
-    expect_echo(link_up(peer->address.text));
+    link_id link = link_up(peer->address.text);
+    assert_ok(transport_read(rig.own, link, &some, 1, 0));
+    assert_int_equal(expect_event(TRANSPORT_READ_ENDED, link).status, KVF_OK);
     const int signals[] = {SIGHUP, SIGINT, SIGTERM, SIGABRT};
     for (size_t i = 0; i < COUNT_OF(signals); i++) {
         struct sigaction action;
@@ -332,6 +361,7 @@ static int test_lane(const char *name, struct transport_params *lane)
         ON_LANE(a_frozen_peer_is_dropped_and_writes_nothing_late),
         ON_LANE(a_killed_peer_fails_its_reads_and_comes_back),
         ON_LANE(a_frozen_or_killed_reader_holds_nobody_up),
+        ON_LANE(a_link_that_ends_as_it_begins_harms_nobody),
         ON_LANE(reconnecting_leaks_nothing_and_idling_costs_nothing),
         ON_LANE(the_host_keeps_its_signals_and_its_untouched_memory),
     };

@@ -90,10 +90,15 @@ static const struct setting {
 } settings[] = {
     {CARD_TCP, FIXED, "", "TLS", "tcp"},
     {CARD_TCP, DEFAULT, "", "RCACHE_ENABLE", "n"}, // it needs memory hooks
-    {CARD_TCP, DEFAULT, "", "RNDV_THRESH", "64k"},
     {CARD_TCP, FIXED, "TCP_", "CONN_NB", "y"},
     {CARD_TCP, DEFAULT, "TCP_", "TX_SEG_SIZE", "256k"},
     {CARD_TCP, DEFAULT, "TCP_", "RX_SEG_SIZE", "256k"},
+
+    // A link may end while TCP connects. UCX then aborts if it was asking for the peer's endpoint,
+    // as a rendezvous does, or has fetched an event for a socket that it has closed since.
+    {CARD_TCP, FIXED, "", "RESOLVE_REMOTE_EP_ID", "off"},
+    {CARD_TCP, FIXED, "", "RNDV_THRESH", "inf"},
+    {CARD_TCP, FIXED, "TCP_", "MAX_POLL", "1"},
 
     // The reader copies. Were the sender to, it could wake from a freeze and write late.
     {CARD_SHARED_MEMORY, FIXED, "", "TLS", "posix,cma"},
