@@ -1,6 +1,8 @@
 """The options that every engine's connector takes."""
 
 import os
+import re
+import subprocess
 import tempfile
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import kvferry
 from kvferry._checkpoints import checkpoint_path, fingerprint_of_text
 from kvferry._engines import Options
+from support import DEADLINE_S
 
 
 @pytest.mark.parametrize(
@@ -25,6 +28,15 @@ from kvferry._engines import Options
 def test_a_wrong_option_is_named(given, words):
     with pytest.raises(kvferry.InvalidError, match=words):
         Options.parse(given)
+
+
+def test_every_flag_of_the_store_is_an_option():
+    usage = subprocess.check_output(
+        [kvferry.command_path(), "store", "--help"], text=True, timeout=DEADLINE_S
+    )
+    flags = {name.replace("-", "_"): "1" for name in re.findall(r"^  --(\S+)", usage, re.MULTILINE)}
+    del flags["socket"]
+    assert Options.parse(flags).store_flags == flags
 
 
 def test_a_store_is_embedded_unless_one_is_named(monkeypatch):
