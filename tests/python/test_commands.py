@@ -296,7 +296,8 @@ def test_check_finds_a_flipped_bit_and_repair_removes_its_chunk(store):
     store.stop()
     assert re.search(r": 4 records, .*; 0 damaged\n", run("check", store.disk).stdout)
 
-    store.damage(layers[1][0][3, 5, 2].view(torch.uint8).numpy().tobytes())  # of the second chunk
+    values = layers[1][0][3, 5, 2].view(torch.int16).tolist()  # of the second chunk
+    store.damage(bytes(value >> 8 & 0x80 | value & 0x7F for value in values))  # as they are coded
     before = contents(store.disk)
     done = run("check", store.disk, status=1)
     assert "; 1 damaged\n" in done.stdout

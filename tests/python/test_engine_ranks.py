@@ -130,19 +130,24 @@ def test_a_load_that_fails_on_one_rank_is_recomputed_on_all(checkpoint, folder):
     assert logprobs_of(answer) == logprobs_of(cold)
 
 
-def test_a_load_waits_for_the_slowest_rank_even_after_an_abort(checkpoint, store):
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+def test_a_load_waits_for_the_slowest_rank_even_after_an_abort(tier, checkpoint, store):
     flags = ["--store", store.socket, "--rank-timeout-ms", DEADLINE_S * 1000]
     with serve(checkpoint, 1, *flags) as server:
         cold = server.complete(PROMPT)
+    if tier == "disk":
+        store.stop()
+        store.start()
     with serve(checkpoint, 2, *flags) as server:
         (rank,) = followers(server)
         os.kill(rank, signal.SIGSTOP)
         with server.connect() as connection:
             connection.request("POST", "/v1/completions", json.dumps({"prompt": PROMPT}))
-            eventually(lambda: store.stat()["hit_tokens"]["ram"] > 0)
-        eventually(lambda: server.metric('engine_jobs{state="running"}') == 0)
-        assert server.metric("engine_steps_total") == 0
-        assert server.metric('engine_kv_blocks{state="used"}') > 0
+            eventually(lambda: store.stat()["hit_tokens"][tier] > 0)
+        if tier == "disk":  # from RAM, a step may have begun beside the load, and it waits too
+            eventually(lambda: server.metric('engine_jobs{state="running"}') == 0)
+            assert server.metric("engine_steps_total") == 0
+            assert server.metric('engine_kv_blocks{state="used"}') > 0
         os.kill(rank, signal.SIGCONT)
         eventually(lambda: server.metric('engine_kv_blocks{state="used"}') == 0)
         assert_alike(server.complete(PROMPT), cold)
