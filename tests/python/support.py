@@ -82,6 +82,19 @@ class Store:
             file.write(bytes([content[0] ^ 1]))
 
 
+def run(*words, status=0, **environment):
+    """Runs the `kvferry` command, which must end with that status."""
+    done = subprocess.run(
+        [kvferry.command_path(), *map(str, words)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_S,
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
 def run_python(code, *arguments, **environment):
     """Runs code in a new interpreter that can import these helpers. It must end well."""
     path = os.pathsep.join([str(Path(__file__).parent), str(Path(kvferry.__file__).parents[1])])

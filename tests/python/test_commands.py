@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import kvferry
-from support import DEADLINE_S, eventually, make_namespace, plain_layers
+from support import DEADLINE_S, eventually, make_namespace, plain_layers, run
 
 
 @pytest.fixture(autouse=True)
@@ -21,18 +21,6 @@ def no_inherited_flags(monkeypatch):
     for name in list(os.environ):
         if name.startswith("KVFERRY_") and name != "KVFERRY_LIBRARY":
             monkeypatch.delenv(name)
-
-
-def run(*words, status=0, **environment):
-    done = subprocess.run(
-        [kvferry.command_path(), *words],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=DEADLINE_S,
-    )
-    assert done.returncode == status, done.stderr
-    return done
 
 
 def store_words(socket_path, disk):

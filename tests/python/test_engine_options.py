@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import tempfile
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 import kvferry
 from kvferry._checkpoints import checkpoint_path, fingerprint_of_text
 from kvferry._engines import Options
-from support import DEADLINE_S
+from support import run
 
 
 @pytest.mark.parametrize(
@@ -31,9 +30,7 @@ def test_a_wrong_option_is_named(given, words):
 
 
 def test_every_flag_of_the_store_is_an_option():
-    usage = subprocess.check_output(
-        [kvferry.command_path(), "store", "--help"], text=True, timeout=DEADLINE_S
-    )
+    usage = run("store", "--help").stdout
     flags = {name.replace("-", "_"): "1" for name in re.findall(r"^  --(\S+)", usage, re.MULTILINE)}
     del flags["socket"]
     assert Options.parse(flags).store_flags == flags

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import subprocess
 from collections import OrderedDict
 from xml.etree import ElementTree
 
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import kvferry
-from support import DEADLINE_S
+from support import run
 from traffic import KINDS, LONGEST, chats, just_once, loyal
 
 
@@ -21,14 +20,8 @@ def write_trace(folder, requests):
     return folder / "trace"
 
 
-def run(*words):
-    command = [str(word) for word in (kvferry.command_path(), *words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
-
-
 def replay(path, capacity):
     done = run("replay", path, "--capacity-blocks", capacity, "--json")
-    assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["token_hit_rate"]
 
 
@@ -138,8 +131,8 @@ def test_how_a_trace_was_saved_changes_nothing(folder):
 )
 def test_a_bad_line_is_named(line, words, folder):
     (folder / "trace").write_text('{"input_length": 3, "hash_ids": [1]}\n\n' + line)
-    done = run("replay", folder / "trace")
-    assert (done.returncode, done.stdout) == (2, "")
+    done = run("replay", folder / "trace", status=2)
+    assert done.stdout == ""
     assert "line 3: " in done.stderr
     assert words in done.stderr
 
@@ -169,8 +162,8 @@ def test_a_tenant_over_its_quota_gives_way_and_may_use_idle_room(folder):
     ],
 )
 def test_a_wrong_setting_is_named(flags, folder):
-    done = run("store", "--socket", folder / "store.sock", *flags)
-    assert (done.returncode, flags[0] in done.stderr) == (2, True)
+    done = run("store", "--socket", folder / "store.sock", *flags, status=2)
+    assert flags[0] in done.stderr
 
 
 def test_a_limit_on_writes_keeps_its_last_half_for_what_comes_back(folder):
