@@ -120,7 +120,7 @@ static void prefetch_for_waiting(struct engine *engine)
 {
     struct sequence *sequence = TAILQ_FIRST(&engine->scheduler.waiting);
     uint64_t tokens = 0;
-    uint64_t pool_tokens = (uint64_t)engine->model.block_count * engine->model.block_tokens;
+    uint64_t pool_tokens = (uint64_t)engine->model.cache.block_count * engine->model.block_tokens;
     for (int i = 0;
          sequence && i < MOST_PREFETCHED && (tokens += sequence->token_count) <= pool_tokens;
          i++, sequence = TAILQ_NEXT(sequence, link)) {

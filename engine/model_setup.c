@@ -25,24 +25,17 @@ enum {
 static kvf_status open_with(struct model *model, const struct model_ops *ops, uint32_t default_rows,
                             const struct engine_params *params, struct device_params *limits)
 {
-    const struct config *config = model->config;
     uint32_t max_rows = params->max_rows ? params->max_rows : default_rows;
     uint32_t max_sequences = MIN(params->max_sequences, max_rows);
     uint32_t thread_count = params->thread_count ? params->thread_count : machine_processor_count();
     const struct share *share = &model->share;
     *limits = (struct device_params){
-        .dtype = model->kv_dtype,
-        .index = share->rank,
         .thread_count = MAX(thread_count / share->rank_count, 1),
         .max_rows = max_rows,
         .max_sequences = max_sequences,
         .max_draws = MIN(max_rows, max_sequences * (1 + params->max_drafts)),
-        .max_width =
-            MAX(MAX(config->width, share->mlp.count), share->heads.count * config->head_dim),
-        .head_count = share->heads.count,
-        .head_dim = config->head_dim,
-        .vocabulary_size = config->vocabulary_size,
     };
+    model_describe(model, limits);
     model->ops = ops;
     return model_explain(model, ops->open(limits, &model->device), "open the device");
 }
@@ -135,7 +128,7 @@ static void announce(const struct engine *engine, const struct engine_params *pa
         snprintf(ranks, sizeof ranks, "%u ranks, each on ", params->rank_count);
     }
     LOG_INFO("running %s on %s%s, with %s of %s KV for %u tokens", params->name, ranks, facts->name,
-             format_size(size_bytes).text, dtype_name(engine->model.kv_dtype), pool_tokens);
+             format_size(size_bytes).text, dtype_name(engine->model.dtype), pool_tokens);
 }
 
 static uint64_t default_pool_bytes(const struct device_facts *facts, uint32_t rank_count)
@@ -152,7 +145,7 @@ static kvf_status allocate_pool(struct engine *engine, const struct engine_param
     struct model *model = &engine->model;
     struct device_facts facts;
     TRY(describe_for_all(engine, &facts));
-    uint64_t block_bytes = model_page_bytes(model) * engine->config.layer_count;
+    uint64_t block_bytes = cache_page_bytes(model) * engine->config.layer_count;
     uint64_t most_blocks = INT32_MAX / model->block_tokens; // slots are numbered in 31 bits
     uint64_t fitting =
         MIN(most_blocks, default_pool_bytes(&facts, params->rank_count) / block_bytes);
@@ -177,18 +170,7 @@ static kvf_status allocate_pool(struct engine *engine, const struct engine_param
         announce(engine, params, &facts, block_count * block_bytes, pool_tokens);
     }
     *length = MIN(*length, pool_tokens);
-    return model_allocate_pages(model, (uint32_t)block_count);
-}
-
-// In multiplications for a layer. Attention reaches about half the rate of a matrix product.
-static struct costs costs_of(const struct config *config)
-{
-    double query_width = (double)config->head_count * config->head_dim;
-    double kv_width = (double)config->kv_head_count * config->head_dim;
-    return (struct costs){
-        .token_work = config->width * (2 * query_width + 2 * kv_width + 3.0 * config->mlp_width),
-        .pair_work = 2 * 2 * query_width,
-    };
+    return cache_allocate(model, (uint32_t)block_count);
 }
 
 kvf_status engine_open_model(struct engine *engine, const struct engine_params *params,
@@ -203,6 +185,7 @@ kvf_status engine_open_model(struct engine *engine, const struct engine_params *
     TRY(runner_open(model, limits, engine->facts.max_model_len, &engine->runner));
     TRY(model->share.rank_count > 1 ? connect_ranks(engine) : KVF_OK);
     TRY(allocate_pool(engine, params));
-    engine->costs = costs_of(&engine->config);
+    struct layer_work work = model_layer_work(&engine->config);
+    engine->costs = (struct costs){.token_work = work.token, .pair_work = work.pair};
     return runner_warm_up(engine->runner, &engine->costs);
 }

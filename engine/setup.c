@@ -29,9 +29,9 @@ static kvf_status choose_dtype(struct engine *engine, const struct engine_params
     if (engine->tensors) {
         TRY(safetensors_find(engine->tensors, "model.norm.weight", &norm));
     }
-    engine->model.kv_dtype = params->dtype         ? *params->dtype
-                             : config->names_dtype ? config->dtype
-                                                   : norm.dtype;
+    engine->model.dtype = params->dtype         ? *params->dtype
+                          : config->names_dtype ? config->dtype
+                                                : norm.dtype;
     return KVF_OK;
 }
 
@@ -54,6 +54,7 @@ static kvf_status open_checkpoint(struct engine *engine, const struct engine_par
     struct model *model = &engine->model;
     model->config = config;
     model->block_tokens = params->block_tokens;
+    model->has_fp8_kv = params->has_fp8_kv;
     return choose_dtype(engine, params);
 }
 
@@ -122,7 +123,7 @@ static kvf_status start(struct engine *engine, const struct engine_params *param
     TRY(open_checkpoint(engine, params));
     TRY(open_ranks(engine, params, &limits));
     struct scheduler_params scheduler = {
-        .block_count = engine->model.block_count,
+        .block_count = engine->model.cache.block_count,
         .max_sequences = limits.max_sequences,
         .max_rows = limits.max_rows,
         .max_drafts = params->max_drafts,

@@ -17,7 +17,8 @@ struct engine_params {
     bool seeds_weights; // in place of reading them
     enum device_choice device;
     const enum dtype *dtype; // NULL: the checkpoint's
-    uint32_t rank_count;     // required
+    bool has_fp8_kv;
+    uint32_t rank_count; // required
     uint32_t rank_timeout_ms;
     bool shares_gpus;
     uint32_t thread_count; // over all ranks

@@ -10,12 +10,14 @@ target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--w
 add_library(test_support STATIC support/drive_fixture.c support/handoffs.c support/harness.c
                                 support/codec_reference.c support/nodes.c support/oracle.c
                                 support/raw_client.c ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
-target_sources(test_support PRIVATE support/model_batch.c support/model_reference.c support/model_rig.c)
+file(GLOB model_support CONFIGURE_DEPENDS support/model_*.c)
+target_sources(test_support PRIVATE ${model_support})
 target_link_libraries(test_support PUBLIC kvferry_engine PkgConfig::CMOCKA)
 
 # These run a second time with their pages on a GPU, or report a skip.
 set(gpu_tests by_layer compression handoff_layouts kernels layouts pinning transfers)
-list(APPEND gpu_tests model_kernels model_kernels_attention model_kernels_sampling model_kernels_steps)
+list(APPEND gpu_tests model_kernels model_kernels_attention model_kernels_sampling model_kernels_steps
+     model_kernels_caches model_kernels_experts model_kernels_latent model_kernels_turns)
 
 file(GLOB sources CONFIGURE_DEPENDS unit/*.c system/*.c)
 foreach(source ${sources})

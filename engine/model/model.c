@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "engine/model/pass.h"
 
 kvf_status model_explain(const struct model *model, kvf_status status, const char *doing)
 {
@@ -67,23 +68,42 @@ kvf_status model_allocate_activations(struct model *model, const struct device_p
     return KVF_OK;
 }
 
-uint64_t model_entry_bytes(const struct model *model)
+void model_describe(const struct model *model, struct device_params *params)
 {
-    return 2 * dtype_bytes(model->kv_dtype) * model->config->head_dim;
+    const struct config *config = model->config;
+    const struct share *share = &model->share;
+    params->dtype = model->dtype;
+    params->index = share->rank;
+    params->max_width =
+        MAX(MAX(config->width, share->mlp.count), share->heads.count * config->head_dim);
+    params->head_count = share->heads.count;
+    params->head_dim = config->head_dim;
+    params->vocabulary_size = config->vocabulary_size;
 }
 
-uint64_t model_page_bytes(const struct model *model)
+// Attention reaches about half the rate of a matrix product.
+struct layer_work model_layer_work(const struct config *config)
 {
-    return model_entry_bytes(model) * model->share.kv_heads.count * model->block_tokens;
+    double query_width = (double)config->head_count * config->head_dim;
+    double kv_width = (double)config->kv_head_count * config->head_dim;
+    return (struct layer_work){
+        .token = config->width * (2 * query_width + 2 * kv_width + 3.0 * config->mlp_width),
+        .pair = 2 * 2 * query_width,
+    };
 }
 
-kvf_status model_allocate_pages(struct model *model, uint32_t block_count)
+struct attention_shape model_attention_shape(const struct model *model, uint32_t layer)
 {
-    model->block_count = block_count;
-    for (uint32_t i = 0; i < model->config->layer_count; i++) {
-        TRY(model_allocate(model, block_count * model_page_bytes(model), &model->layers[i].pages));
-    }
-    return KVF_OK;
+    const struct config *config = model->config;
+    return (struct attention_shape){
+        .head_count = model->share.heads.count,
+        .kv_head_count = model->share.kv_heads.count,
+        .head_dim = config->head_dim,
+        .block_tokens = model->block_tokens,
+        .window_tokens = config->window_tokens[layer],
+        .scale = 1 / sqrtf((float)config->head_dim),
+        .is_fp8 = model->has_fp8_kv,
+    };
 }
 
 static void apply(const struct model *model, const struct batch *batch, struct linear linear,
@@ -92,8 +112,8 @@ static void apply(const struct model *model, const struct batch *batch, struct l
     model->ops->linear(model->device, in, linear.weight, linear.bias, batch->row_count, out);
 }
 
-static void with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
-                           void *values, uint64_t count)
+void model_with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
+                          void *values, uint64_t count)
 {
     if (model->collective) {
         struct collective_call call = {model->collective, kind, dtype, values, count};
@@ -106,8 +126,8 @@ static void apply_and_sum(const struct model *model, const struct batch *batch,
                           struct linear linear)
 {
     apply(model, batch, linear, model->inner, model->change);
-    with_all_ranks(model, COLLECTIVE_SUM, model->activation_dtype, model->change,
-                   (uint64_t)batch->row_count * model->config->width);
+    model_with_all_ranks(model, COLLECTIVE_SUM, model->activation_dtype, model->change,
+                         (uint64_t)batch->row_count * model->config->width);
 }
 
 // Adds the last block's output, if there was one, and leaves the next one's input.
@@ -118,26 +138,16 @@ static void add_and_norm(const struct model *model, const struct batch *batch, b
                          model->config->norm_epsilon, batch->row_count, model->hidden);
 }
 
-static void run_attention(const struct model *model, const struct batch *batch, uint32_t index,
-                          struct layer_gate gate)
+static void run_attention(const struct model *model, const struct pass *pass, uint32_t index)
 {
-    const struct config *config = model->config;
     const struct layer *layer = &model->layers[index];
-    struct attention_shape shape = {
-        .head_count = model->share.heads.count,
-        .kv_head_count = model->share.kv_heads.count,
-        .head_dim = config->head_dim,
-        .block_tokens = model->block_tokens,
-        .window_tokens = config->window_tokens[index],
-        .scale = 1 / sqrtf((float)config->head_dim),
-    };
+    const struct batch *batch = pass_batch(model, pass, index);
+    struct attention_shape shape = model_attention_shape(model, index);
     apply(model, batch, layer->qkv, model->hidden, model->wide);
     model->ops->rope_write(model->device, batch, &shape, model->angles, layer->query_norm,
-                           layer->key_norm, config->norm_epsilon, model->wide, layer->pages);
-    if (gate.await) {
-        gate.await(gate.context, index);
-    }
-    model->ops->attend(model->device, batch, &shape, model->wide, layer->pages, model->inner);
+                           layer->key_norm, model->config->norm_epsilon, model->wide,
+                           cache_pages(&model->cache, index));
+    pass_attend(model, pass, index, model->wide, model->inner);
     apply_and_sum(model, batch, layer->output);
 }
 
@@ -149,16 +159,16 @@ static void run_mlp(const struct model *model, const struct batch *batch, const 
     apply_and_sum(model, batch, layer->down);
 }
 
-void model_forward(const struct model *model, const struct batch *batch,
-                   const struct drawn *previous, struct layer_gate gate)
+void model_forward(const struct model *model, const struct pass *pass)
 {
+    const struct batch *batch = pass_batch(model, pass, 0);
     const struct config *config = model->config;
-    model->ops->embed(model->device, batch, model->embeddings, previous, model->residual);
+    model->ops->embed(model->device, batch, model->embeddings, pass->previous, model->residual);
     model->ops->rope_angles(model->device, batch, model->frequencies, config->head_dim / 2,
                             config->rope.scale, model->angles);
     for (uint32_t i = 0; i < config->layer_count; i++) {
         add_and_norm(model, batch, i > 0, model->layers[i].attention_norm);
-        run_attention(model, batch, i, gate);
+        run_attention(model, pass, i);
         add_and_norm(model, batch, true, model->layers[i].mlp_norm);
         run_mlp(model, batch, &model->layers[i]);
     }
@@ -175,7 +185,7 @@ void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t
     uint64_t part_values = (uint64_t)count * share->vocabulary.count;
     model->ops->logits(model->device, model->hidden, rows, count, model->head,
                        model->logit_parts + share->rank * part_values);
-    with_all_ranks(model, COLLECTIVE_GATHER, DTYPE_FLOAT32, model->logit_parts, part_values);
+    model_with_all_ranks(model, COLLECTIVE_GATHER, DTYPE_FLOAT32, model->logit_parts, part_values);
     for (uint32_t rank = 0; rank < share->rank_count && share->rank == 0; rank++) {
         struct range tokens = share_of(model->config, rank, share->rank_count).vocabulary;
         struct row_copy copy = {
@@ -193,6 +203,6 @@ void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t
 // A broadcast only copies, so any words pass as floats.
 void model_share_draws(const struct model *model, struct drawn *drawn, uint32_t count)
 {
-    with_all_ranks(model, COLLECTIVE_BROADCAST, DTYPE_FLOAT32, drawn,
-                   count * sizeof *drawn / sizeof(float));
+    model_with_all_ranks(model, COLLECTIVE_BROADCAST, DTYPE_FLOAT32, drawn,
+                         count * sizeof *drawn / sizeof(float));
 }

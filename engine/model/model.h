@@ -1,8 +1,9 @@
-// One rank's share of a transformer on a device: its weights, its KV pages and its forward pass.
+// One rank's share of a transformer on a device: its weights and its forward pass.
 #ifndef KVFERRY_ENGINE_MODEL_MODEL_H
 #define KVFERRY_ENGINE_MODEL_MODEL_H
 
 #include "engine/checkpoint/safetensors.h"
+#include "engine/model/cache.h"
 #include "engine/model/share.h"
 #include "transport/collectives/collective.h"
 
@@ -20,7 +21,6 @@ struct layer {
     struct linear output;
     struct linear gate_up;
     struct linear down;
-    void *pages;
 };
 
 // All its memory is the device's, and goes with it.
@@ -31,10 +31,11 @@ struct model {
     struct share share;
     const struct collective_ops *collective_ops; // with several ranks
     struct collective *collective;
-    enum dtype kv_dtype;
+    enum dtype dtype; // see device_params
     enum dtype activation_dtype;
     uint32_t block_tokens;
-    uint32_t block_count;
+    bool has_fp8_kv;
+    struct cache cache;
 
     const struct weight *embeddings;
     const struct weight *final_norm;
@@ -60,29 +61,34 @@ kvf_status model_explain(const struct model *model, kvf_status status, const cha
 kvf_status model_allocate(const struct model *model, uint64_t size_bytes, void *pointer);
 kvf_status model_allocate_host(const struct model *model, uint64_t size_bytes, void *pointer);
 
+// Fills in what the device must know of this rank's share, whatever the size of a step.
+void model_describe(const struct model *model, struct device_params *params);
+
+// Multiplications in an average layer, weighted by how long they take.
+struct layer_work {
+    double token; // for a token, but for its attention
+    double pair;  // for its attention to one token before it
+};
+
+struct layer_work model_layer_work(const struct config *config);
+
 // Without `tensors` the weights are random, and always the same.
 kvf_status model_load_weights(struct model *model, const struct safetensors *tensors);
 kvf_status model_allocate_activations(struct model *model, const struct device_params *limits);
 
-// One head's key and value for a token.
-uint64_t model_entry_bytes(const struct model *model);
+struct attention_shape model_attention_shape(const struct model *model, uint32_t layer);
 
-// One block of one layer.
-uint64_t model_page_bytes(const struct model *model);
-kvf_status model_allocate_pages(struct model *model, uint32_t block_count);
-
-// Called on the host before a layer's attention is queued. The device works on meanwhile.
-struct layer_gate {
-    void (*await)(void *context, uint32_t layer); // may be NULL
-    void *context;
-};
+struct pass;
 
 // Queues the pass, which writes the rows' KV and leaves the input to `head` in `hidden`.
-void model_forward(const struct model *model, const struct batch *batch,
-                   const struct drawn *previous, struct layer_gate gate);
+void model_forward(const struct model *model, const struct pass *pass);
 
 // Queues the logits of those rows of `hidden`. Only rank 0 gets them, in `logits`.
 void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t count);
+
+// Queues a collective in place, if there are several ranks.
+void model_with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
+                          void *values, uint64_t count);
 
 // Queues a copy of rank 0's draws to the other ranks.
 void model_share_draws(const struct model *model, struct drawn *drawn, uint32_t count);

@@ -133,8 +133,8 @@ static struct batch_row *add_sequence(struct packer *packer, uint32_t row_count,
     struct batch *batch = &packer->batch;
     struct batch_sequence *sequences = (void *)(packer->host + packer->at.sequences);
     struct batch_row *rows = (struct batch_row *)packer->host + batch->row_count;
-    sequences[batch->sequence_count++] =
-        (struct batch_sequence){batch->row_count, row_count, token_count, packer->block_count};
+    sequences[batch->sequence_count++] = (struct batch_sequence){
+        batch->row_count, row_count, token_count, (int32_t)packer->block_count};
     batch->row_count += row_count;
     batch->single_count += row_count == 1;
     batch->most_rows = MAX(batch->most_rows, row_count);
@@ -246,7 +246,8 @@ static void forward(const struct runner *runner, const struct packed_step *step,
     batch.rows = (const void *)input;
     batch.sequences = (const void *)(input + sections_of(step).sequences);
     batch.blocks = (const void *)(input + sections_of(step).blocks);
-    model_forward(runner->model, &batch, (const struct drawn *)runner->drawn.device, gate);
+    model_forward(runner->model,
+                  &(struct pass){batch, (const struct drawn *)runner->drawn.device, gate});
 }
 
 // One rank draws for all, so that they cannot come to differ.

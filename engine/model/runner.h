@@ -2,7 +2,7 @@
 #ifndef KVFERRY_ENGINE_MODEL_RUNNER_H
 #define KVFERRY_ENGINE_MODEL_RUNNER_H
 
-#include "engine/model/model.h"
+#include "engine/model/pass.h"
 #include "engine/scheduler/costs.h"
 
 struct runner;

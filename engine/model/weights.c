@@ -58,7 +58,7 @@ static kvf_status load(struct loader *loader, struct stack stack, const char *ki
         struct axis rows = stack.parts[count].rows;
         struct weight_part *part = &parts[count];
         *part = (struct weight_part){
-            .dtype = loader->model->kv_dtype,
+            .dtype = loader->model->dtype,
             .row_count = rows.size,
             .column_count = width,
             .row_stride = width,

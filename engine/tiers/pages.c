@@ -4,6 +4,12 @@
 
 #include "base/status.h"
 
+static uint64_t entry_bytes(const struct model *model)
+{
+    struct attention_shape shape = model_attention_shape(model, 0);
+    return entry_stride_bytes(&shape, model->dtype);
+}
+
 // The engine keeps every block of a sliding layer, so to the store all layers have full attention.
 static kvf_status create_namespace(struct rank_pages *own, const struct tiers_params *params,
                                    const struct model *model)
@@ -11,11 +17,11 @@ static kvf_status create_namespace(struct rank_pages *own, const struct tiers_pa
     kvf_layer_spec layers[MAX_MODEL_LAYERS];
     for (uint32_t i = 0; i < model->config->layer_count; i++) {
         layers[i] = KVF_INIT(kvf_layer_spec, .head_count = model->config->kv_head_count,
-                             .entry_bytes = (uint32_t)model_entry_bytes(model));
+                             .entry_bytes = (uint32_t)entry_bytes(model));
     }
     kvf_namespace_params space =
         KVF_INIT(kvf_namespace_params, .name = params->name, .fingerprint = params->fingerprint,
-                 .config_json = params->config_json, .dtype = dtype_name(model->kv_dtype),
+                 .config_json = params->config_json, .dtype = dtype_name(model->dtype),
                  .layers = layers, .layer_count = model->config->layer_count);
     return kvf_namespace_create(&space, &own->space);
 }
@@ -25,17 +31,17 @@ static kvf_status register_pages(struct rank_pages *own, const struct model *mod
     kvf_layer_pages *layers = calloc(model->config->layer_count, sizeof *layers);
     TRY(layers ? KVF_OK : FAIL_NO_MEMORY());
     for (uint32_t i = 0; i < model->config->layer_count; i++) {
-        layers[i] =
-            KVF_INIT(kvf_layer_pages, .layer = i, .first_head = model->share.kv_heads.first,
-                     .head_count = model->share.kv_heads.count, .block_count = model->block_count,
-                     .block_tokens = model->block_tokens, .part_count = 1);
+        layers[i] = KVF_INIT(kvf_layer_pages, .layer = i, .first_head = model->share.kv_heads.first,
+                             .head_count = model->share.kv_heads.count,
+                             .block_count = model->cache.block_count,
+                             .block_tokens = model->block_tokens, .part_count = 1);
         layers[i].parts[0] = (kvf_part){
-            .base = model->layers[i].pages,
-            .extent_bytes = model->block_count * model_page_bytes(model),
-            .block_stride = model_page_bytes(model),
-            .token_stride = model_entry_bytes(model),
-            .head_stride = model->block_tokens * model_entry_bytes(model),
-            .entry_bytes = model_entry_bytes(model),
+            .base = cache_pages(&model->cache, i),
+            .extent_bytes = model->cache.block_count * cache_page_bytes(model),
+            .block_stride = cache_page_bytes(model),
+            .token_stride = entry_bytes(model),
+            .head_stride = model->block_tokens * entry_bytes(model),
+            .entry_bytes = entry_bytes(model),
         };
     }
     struct device_facts facts;

@@ -2,7 +2,7 @@
 #ifndef KVFERRY_ENGINE_TIERS_PAGES_H
 #define KVFERRY_ENGINE_TIERS_PAGES_H
 
-#include "engine/model/model.h"
+#include "engine/model/pass.h"
 #include "engine/scheduler/costs.h"
 
 struct tiers_params {

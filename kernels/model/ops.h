@@ -7,18 +7,17 @@
 #define KVFERRY_KERNELS_MODEL_OPS_H
 
 #include "base/module.h"
-#include "kernels/model/dtype.h"
+#include "kernels/model/attention.h"
+#include "kernels/model/experts.h"
 
 enum {
     WIDTH_MULTIPLE = 8, // of every width and head size, but for the vocabulary
-    MAX_HEAD_DIM = 256,
     MAX_WEIGHT_PARTS = 3,
     MAX_TOP_LOGPROBS = 20,
     MARK_COUNT = 2,
-    NO_SLOT = -1,
 };
 
-// What a device sizes its scratch memory by.
+// What a device sizes its scratch memory by, and what holds for all of a model's layers.
 struct device_params {
     enum dtype dtype;      // of the KV; on a GPU, of weights and activations too
     uint32_t index;        // of the GPU, counted round and round those that there are
@@ -28,8 +27,12 @@ struct device_params {
     uint32_t max_draws;
     uint32_t max_width; // of the input to a linear layer
     uint32_t head_count;
-    uint32_t head_dim;
+    uint32_t head_dim; // as in an attention_shape
     uint32_t vocabulary_size;
+    struct routing routing;
+    uint32_t width;        // of the rows that experts take and give
+    uint32_t expert_width; // inside one
+    float norm_offset;     // is added to the weights of every norm
 };
 
 struct device_facts {
@@ -52,40 +55,6 @@ struct weight_part {
     float mean;
     float spread;
     uint64_t first_value;
-};
-
-// A token to compute.
-struct batch_row {
-    int32_t token; // below 0: the token of draw number -1 - token of the step before
-    uint32_t position;
-    int32_t slot; // block * block_tokens + place in the block; NO_SLOT in padding
-};
-
-// Its rows are the last `row_count` of its `token_count` tokens. Padding has one row and no tokens.
-struct batch_sequence {
-    uint32_t first_row;
-    uint32_t row_count;
-    uint32_t token_count;
-    uint32_t first_block; // where its table begins in the batch's `blocks`
-};
-
-struct batch {
-    const struct batch_row *rows;
-    const struct batch_sequence *sequences; // in the order of their rows
-    const int32_t *blocks;
-    uint32_t row_count;
-    uint32_t sequence_count;
-    uint32_t single_count; // this many sequences come first and have one row each
-    uint32_t most_rows;    // of any sequence
-};
-
-struct attention_shape {
-    uint32_t head_count;
-    uint32_t kv_head_count;
-    uint32_t head_dim;
-    uint32_t block_tokens;  // a power of two
-    uint32_t window_tokens; // a token sees itself and window_tokens - 1 before; 0: all before
-    float scale;            // of the scores
 };
 
 // A logit above 0 is divided by `divisor`, any other is multiplied, and then `bias` is added.
@@ -134,7 +103,7 @@ struct row_copy {
 typedef const char *foreign_work(const void *arguments, void *stream);
 
 struct device;
-struct weight;
+struct experts;
 struct graph;
 
 // Memory, weights and graphs are freed when their device is closed.
@@ -192,17 +161,37 @@ struct model_ops {
 
     // A row of `qkv` is its query heads, key heads and value heads. Each query and key is normed,
     // if there are norms, and its halves are rotated. Queries stay in place, and keys and values
-    // go to `pages`, which are [block][kv head][token][key, value][head_dim] in the KV's dtype.
+    // go to `pages`, as kernels/model/attention.h lays them out.
     void (*rope_write)(struct device *device, const struct batch *batch,
                        const struct attention_shape *shape, const float *angles,
                        const struct weight *query_norm, const struct weight *key_norm,
                        float epsilon, void *qkv, void *pages);
 
-    // Causal attention into rows of [head][head_dim]; zeros for padding. What the pages hold
+    // For a latent shape. The latent is normed, and in the RoPE parts value 2 * i is rotated with
+    // its neighbour by angle i. The entry goes to `pages`, and each query's RoPE part to the end of
+    // its head in `absorbed`. A row of `angles` is as long as a RoPE part.
+    void (*latent_write)(struct device *device, const struct batch *batch,
+                         const struct attention_shape *shape, const float *angles,
+                         const struct weight *norm, float epsilon, struct latent_rows rows,
+                         void *pages);
+
+    // Causal attention into rows of [head][value_dim]; zeros for padding. What the pages hold
     // outside a sequence's tokens, NaN included, has no effect.
     void (*attend)(struct device *device, const struct batch *batch,
                    const struct attention_shape *shape, const void *qkv, const void *pages,
                    void *out);
+
+    // Only the last turn writes to `out`, which then has what `attend` would have given those rows.
+    void (*attend_turn)(struct device *device, const struct turn *turn,
+                        const struct attention_shape *shape, const void *qkv, const void *pages,
+                        void *out);
+
+    // By the device's `routing`. out += the weighted sum, over each row's chosen experts, of
+    // (silu(in * transpose(gate)) * (in * transpose(up))) * transpose(down)
+    kvf_status (*experts_create)(struct device *device, const struct expert_weights *weights,
+                                 const struct experts **experts);
+    void (*add_experts)(struct device *device, const struct experts *experts, const void *in,
+                        uint32_t row_count, void *out);
 
     // A row of `gate_up` is two halves of `width`: out = silu(gate) * up
     void (*gate)(struct device *device, const void *gate_up, uint32_t width, uint32_t row_count,

@@ -123,7 +123,7 @@ static void check_trials(const struct trial *trials, size_t count)
 
 #define SHAPE(heads, kv_heads, dim, block, window)                                                 \
     {                                                                                              \
-        heads, kv_heads, dim, block, window, 0                                                     \
+        heads, kv_heads, dim, block, .window_tokens = (window)                                     \
     }
 
 static void decode_mixed_with_prefill_matches_for_every_group_size(void **state)

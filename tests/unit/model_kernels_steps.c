@@ -55,7 +55,8 @@ static struct model make_model(uint32_t block_tokens, uint32_t window_tokens)
         all_rows[i] = i;
         draws[i] = (struct draw){.top_p = 1};
     }
-    struct attention_shape shape = {HEADS, KV_HEADS, HEAD_DIM, block_tokens, window_tokens, 0.3F};
+    struct attention_shape shape = {HEADS,        KV_HEADS,      HEAD_DIM,
+                                    block_tokens, window_tokens, .scale = 0.3F};
     struct model model = {.paging = make_paging(shape, token_counts, SEQUENCES)};
     model.table = make_matrix(VOCABULARY, HIDDEN).weight;
     model.norm = make_vector(HIDDEN, 1).weight;

@@ -26,6 +26,7 @@ struct words {
     const char *api_key;
     const char *device;
     const char *dtype;
+    const char *kv_dtype;
     const char *policy;
     const char *store;
     const char *log_level;
@@ -57,6 +58,7 @@ static const struct words defaults = {
     .host = "127.0.0.1",
     .device = "auto",
     .dtype = "auto",
+    .kv_dtype = "auto",
     .policy = "priority",
     .port = 8000,
     .rank_count = 1,
@@ -92,6 +94,7 @@ const struct flag serve_flags[] = {
     {"threads", OPTION_COUNT, FIELD(thread_count), "N", "that compute on the CPU (default: all)"},
     {"block-size", OPTION_COUNT, FIELD(block_tokens), "N", "tokens in a KV block (default: 16)"},
     {"kv-blocks", OPTION_COUNT, FIELD(block_count), "N", "on the device (default: what fits)"},
+    {"kv-dtype", OPTION_TEXT, FIELD(kv_dtype), "NAME", "auto, which is as --dtype, or fp8"},
     {"max-model-len", OPTION_COUNT, FIELD(max_model_len), "N",
      "tokens of a prompt and its answer (default: the model's)"},
     {"max-num-seqs", OPTION_COUNT, FIELD(max_sequences), "N", "answers at a time (default: 256)"},
@@ -176,6 +179,11 @@ static kvf_status read_choices(const struct words *words, struct serve_options *
     } else if (strcmp(words->dtype, "auto") != 0) {
         return FAIL(KVF_INVALID, "--dtype is '%s', not auto, bfloat16, float16 or float32",
                     words->dtype);
+    }
+    engine->has_fp8_kv =
+        strcmp(words->kv_dtype, "fp8") == 0 || strcmp(words->kv_dtype, "fp8_e4m3") == 0;
+    if (!engine->has_fp8_kv && strcmp(words->kv_dtype, "auto") != 0) {
+        return FAIL(KVF_INVALID, "--kv-dtype is '%s', not auto or fp8", words->kv_dtype);
     }
     engine->ignores_priority = strcmp(words->policy, "fcfs") == 0;
     if (!engine->ignores_priority && strcmp(words->policy, "priority") != 0) {

@@ -7,6 +7,7 @@
 
 #include "base/util.h"
 #include "kernels/model/cpu/device.h"
+#include "kernels/model/cpu/pages.h"
 
 enum {
     TILE_KEYS = PRODUCT_WIDTH_MULTIPLE,
@@ -386,4 +387,17 @@ void cpu_attend(struct device *device, const struct batch *batch,
     if (job.split_count > 1) {
         thread_pool_run(device->pool, merge_results, &job, unit_count);
     }
+}
+
+void cpu_attend_turn(struct device *device, const struct turn *turn,
+                     const struct attention_shape *shape, const void *qkv, const void *pages,
+                     void *out)
+{
+    (void)device;
+    (void)turn;
+    (void)shape;
+    (void)qkv;
+    (void)pages;
+    (void)out;
+    ASSERT(false);
 }

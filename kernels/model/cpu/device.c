@@ -87,15 +87,16 @@ static kvf_status set_up(struct device *device)
     if (params->thread_count > 1) {
         TRY(cpu_allocate(device, cpu_tile_results_bytes(params), (void **)&device->tile_results));
     }
+    TRY(cpu_experts_open(device));
     return thread_pool_open("kvf-compute", params->thread_count, &device->pool);
 }
 
 kvf_status cpu_open_with(const struct cpu_loops *loops, const struct device_params *params,
                          struct device **opened)
 {
-    if (params->head_dim > MAX_HEAD_DIM || params->head_dim % WIDTH_MULTIPLE != 0) {
+    if (params->head_dim > MAX_KEY_DIM || params->head_dim % WIDTH_MULTIPLE != 0) {
         return FAIL(KVF_UNSUPPORTED, "a head size of %u is not a multiple of %d up to %d",
-                    params->head_dim, WIDTH_MULTIPLE, MAX_HEAD_DIM);
+                    params->head_dim, WIDTH_MULTIPLE, MAX_KEY_DIM);
     }
     if (params->thread_count > MAX_THREADS) {
         return FAIL(KVF_INVALID, "%u threads are more than the limit of %d", params->thread_count,
@@ -209,7 +210,11 @@ const struct model_ops *model_ops_for_cpu(void)
         .add_norm = cpu_add_norm,
         .linear = cpu_linear,
         .rope_write = cpu_rope_write,
+        .latent_write = cpu_latent_write,
         .attend = cpu_attend,
+        .attend_turn = cpu_attend_turn,
+        .experts_create = cpu_experts_create,
+        .add_experts = cpu_add_experts,
         .gate = cpu_gate,
         .logits = cpu_logits,
         .sample = cpu_sample,

@@ -22,7 +22,8 @@ struct device {
     uint64_t allocated_bytes;
     float *gathered;     // the rows whose logits are wanted
     float *tile_results; // of attention that is split among threads
-    char *scratch;       // `scratch_bytes` for each thread, which any task may overwrite
+    struct expert_space *expert_space;
+    char *scratch; // `scratch_bytes` for each thread, which any task may overwrite
     size_t scratch_bytes;
     char failure[256]; // the first, or ""
 };
@@ -57,18 +58,34 @@ kvf_status cpu_weight_create(struct device *device, const struct weight_part *pa
                              uint32_t part_count, const struct weight **weight);
 
 // rows.c
+typedef void row_function(const struct device *device, const void *arguments, size_t row);
+void cpu_for_each_row(const struct device *device, size_t row_count, size_t width,
+                      row_function *function, const void *arguments);
 void cpu_embed(struct device *device, const struct batch *batch, const struct weight *table,
                const struct drawn *previous, void *out);
-void cpu_rope_angles(struct device *device, const struct batch *batch, const float *frequencies,
-                     uint32_t frequency_count, float scale, float *angles);
 void cpu_add_norm(struct device *device, void *residual, const void *addend,
                   const struct weight *weight, float epsilon, uint32_t row_count, void *out);
+void cpu_gate(struct device *device, const void *gate_up, uint32_t width, uint32_t row_count,
+              void *out);
+
+// rope.c
+void cpu_rope_angles(struct device *device, const struct batch *batch, const float *frequencies,
+                     uint32_t frequency_count, float scale, float *angles);
 void cpu_rope_write(struct device *device, const struct batch *batch,
                     const struct attention_shape *shape, const float *angles,
                     const struct weight *query_norm, const struct weight *key_norm, float epsilon,
                     void *qkv, void *pages);
-void cpu_gate(struct device *device, const void *gate_up, uint32_t width, uint32_t row_count,
-              void *out);
+void cpu_latent_write(struct device *device, const struct batch *batch,
+                      const struct attention_shape *shape, const float *angles,
+                      const struct weight *norm, float epsilon, struct latent_rows rows,
+                      void *pages);
+
+// experts.c
+kvf_status cpu_experts_open(struct device *device);
+kvf_status cpu_experts_create(struct device *device, const struct expert_weights *weights,
+                              const struct experts **experts);
+void cpu_add_experts(struct device *device, const struct experts *experts, const void *in,
+                     uint32_t row_count, void *out);
 
 // linear.c
 size_t cpu_linear_scratch_bytes(void);
@@ -82,18 +99,13 @@ size_t cpu_tile_results_bytes(const struct device_params *params);
 size_t cpu_attention_scratch_bytes(void);
 void cpu_attend(struct device *device, const struct batch *batch,
                 const struct attention_shape *shape, const void *qkv, const void *pages, void *out);
+void cpu_attend_turn(struct device *device, const struct turn *turn,
+                     const struct attention_shape *shape, const void *qkv, const void *pages,
+                     void *out);
 
 // sample.c
 size_t cpu_sample_scratch_bytes(uint32_t vocabulary_size);
 void cpu_sample(struct device *device, float *logits, const struct draw *draws, uint32_t count,
                 const struct logit_change *changes, struct drawn *drawn);
-
-// Where a head's key lies in the pages, in values. Its value follows.
-static inline size_t cpu_key_index(const struct attention_shape *shape, size_t block,
-                                   uint32_t kv_head, uint32_t place)
-{
-    return ((block * shape->kv_head_count + kv_head) * shape->block_tokens + place) * 2 *
-           shape->head_dim;
-}
 
 #endif

@@ -34,6 +34,7 @@ struct Staging {
 };
 
 struct SliceSurvey;
+struct ExpertSpace;
 
 } // namespace model
 
@@ -56,10 +57,11 @@ struct device {
     model::Staging stagings[2];
     uint32_t staging_turn;
 
-    void *workspace;             // holds nothing from one operation to the next
-    void *drawn_rows;            // [max_draws][max_width]
-    float *scores;               // [max_draws][vocabulary_size]
-    model::SliceSurvey *surveys; // [max_draws][VOCABULARY_SLICES]
+    void *workspace;                  // holds nothing from one operation to the next
+    void *drawn_rows;                 // [max_draws][max_width]
+    float *scores;                    // [max_draws][vocabulary_size]
+    model::SliceSurvey *surveys;      // [max_draws][VOCABULARY_SLICES]
+    model::ExpertSpace *expert_space; // in host memory
 
     std::vector<void *> memory;
     std::vector<void *> host_memory;

@@ -2,6 +2,7 @@
 #include <new>
 
 #include "kernels/model/cuda/attention/attend.cuh"
+#include "kernels/model/cuda/experts/experts.cuh"
 #include "kernels/model/cuda/graphs.cuh"
 #include "kernels/model/cuda/linear.cuh"
 #include "kernels/model/cuda/rope.cuh"
@@ -56,6 +57,7 @@ kvf_status set_up(device *gpu)
     STATUS_TRY(allocate(gpu, WORKSPACE_BYTES, &gpu->workspace));
     STATUS_TRY(open_attention(gpu));
     STATUS_TRY(open_sampling(gpu));
+    STATUS_TRY(open_experts(gpu));
     return open_linear(gpu);
 }
 
@@ -166,7 +168,11 @@ MODULE_TABLE(model_ops) = {
     .add_norm = add_norm,
     .linear = linear,
     .rope_write = rope_write,
+    .latent_write = latent_write,
     .attend = attend,
+    .attend_turn = attend_turn,
+    .experts_create = experts_create,
+    .add_experts = add_experts,
     .gate = gate,
     .logits = logits,
     .sample = sample,

@@ -163,6 +163,12 @@ inline void rope_write(device *gpu, const batch *step, const attention_shape *sh
     });
 }
 
+inline void latent_write(device *gpu, const batch *, const attention_shape *, const float *,
+                         const weight *, float, latent_rows, void *)
+{
+    keep_failure(gpu, refuse(KVF_UNSUPPORTED, "this operation has no CUDA kernel"));
+}
+
 } // namespace model
 
 #endif

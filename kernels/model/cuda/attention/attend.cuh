@@ -165,6 +165,12 @@ inline void attend(device *gpu, const batch *step, const attention_shape *shape,
     attend_run(gpu, *kernels, others, step->most_rows);
 }
 
+inline void attend_turn(device *gpu, const turn *, const attention_shape *, const void *,
+                        const void *, void *)
+{
+    keep_failure(gpu, refuse(KVF_UNSUPPORTED, "this operation has no CUDA kernel"));
+}
+
 } // namespace model
 
 #endif
