@@ -87,7 +87,8 @@ struct turn {
     uint32_t end_key;      // in the last turn, first_position + row_count
     const int32_t *blocks; // from that of `first_key` on
 
-    // From one turn to the next: value_dim + CARRY_EXTRA_FLOATS for each head of each row.
+    // From one turn to the next: value_dim + CARRY_EXTRA_FLOATS for each head of each of its rows.
+    // The first turn, which begins at key 0, takes it with any content.
     float *carry;
 };
 

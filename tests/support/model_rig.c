@@ -81,16 +81,14 @@ static bool open_kind(size_t index, struct device_params params)
         return false;
     }
     kind = index;
-    rig.params = (struct device_params){
-        .dtype = params.dtype,
-        .max_rows = or_default(params.max_rows, 512),
-        .max_sequences = or_default(params.max_sequences, 16),
-        .max_draws = or_default(params.max_draws, 16),
-        .max_width = or_default(params.max_width, 4096),
-        .head_count = or_default(params.head_count, 4),
-        .head_dim = or_default(params.head_dim, 64),
-        .vocabulary_size = or_default(params.vocabulary_size, 101),
-    };
+    rig.params = params;
+    rig.params.max_rows = or_default(params.max_rows, 512);
+    rig.params.max_sequences = or_default(params.max_sequences, 16);
+    rig.params.max_draws = or_default(params.max_draws, 16);
+    rig.params.max_width = or_default(params.max_width, 4096);
+    rig.params.head_count = or_default(params.head_count, 4);
+    rig.params.head_dim = or_default(params.head_dim, 64);
+    rig.params.vocabulary_size = or_default(params.vocabulary_size, 101);
     reopen_device(or_default(params.thread_count, 3));
     return true;
 }

@@ -86,8 +86,8 @@ static void shapes_that_cannot_be_computed_are_refused_by_name(void **state)
     struct device *device = NULL;
     assert_error(ops->open(&(struct device_params){.head_dim = 20}, &device), KVF_UNSUPPORTED,
                  "head size of 20");
-    assert_error(ops->open(&(struct device_params){.head_dim = 264}, &device), KVF_UNSUPPORTED,
-                 "head size of 264");
+    assert_error(ops->open(&(struct device_params){.head_dim = 584}, &device), KVF_UNSUPPORTED,
+                 "head size of 584");
     assert_error(ops->open(&(struct device_params){.thread_count = 5000}, &device), KVF_INVALID,
                  "5000 threads");
     assert_ok(ops->open(&(struct device_params){.head_dim = 64}, &device));

@@ -1,20 +1,21 @@
 // Keys are taken in tiles that begin at multiples of TILE_KEYS in the sequence. Each tile gives
 // each query a softmax of its own, and a query merges those from first to last. So the arithmetic
-// is the same in prefill and decode, and whether one thread takes all the tiles or several share
-// them.
+// is the same in prefill and decode, whether one thread takes all the tiles or several share
+// them, and whether they come at once or in turns.
 #include <math.h>
 #include <string.h>
 
 #include "base/util.h"
 #include "kernels/model/cpu/device.h"
-#include "kernels/model/cpu/pages.h"
+#include "kernels/model/cpu/key_tile.h"
 
 enum {
-    TILE_KEYS = PRODUCT_WIDTH_MULTIPLE,
     UNIT_QUERIES = 96,
     MOST_SPLIT_KEYS = 128 * 1024, // rows times their longest context
-    DIRECT_QUERIES = 8,           // so few do not pay for widening the values first
+    MOST_RESULTS_BYTES = 256 << 20,
 };
+
+_Static_assert(TURN_KEY_MULTIPLE % TILE_KEYS == 0, "a turn must not cut a tile");
 
 // Of a softmax over some keys. Its weighted sum of values, not yet divided, is kept beside it.
 struct mass {
@@ -22,18 +23,15 @@ struct mass {
     float sum;     // of 2 ^ (score - largest)
 };
 
-// Rows of `values`, `tile_sums` and `sums` are as long as the job's `width`.
+// Rows of `tile_sums` and `sums` are as long as the job's `width`.
 struct workspace {
-    float queries[UNIT_QUERIES * MAX_HEAD_DIM];
-    float keys[MAX_HEAD_DIM * TILE_KEYS]; // [dimension][key]
-    float values[TILE_KEYS * MAX_HEAD_DIM];
+    struct key_tile tile;
+    _Alignas(LINE_BYTES) float queries[UNIT_QUERIES * MAX_KEY_DIM];
     float scores[UNIT_QUERIES * TILE_KEYS];
-    float tile_sums[UNIT_QUERIES * MAX_HEAD_DIM];
-    float sums[UNIT_QUERIES * MAX_HEAD_DIM];
+    float tile_sums[UNIT_QUERIES * MAX_VALUE_DIM];
+    float sums[UNIT_QUERIES * MAX_VALUE_DIM];
     struct mass tile_masses[UNIT_QUERIES];
     struct mass masses[UNIT_QUERIES];
-    const char *key_rows[MAX_HEAD_DIM]; // into `keys`
-    const char *value_rows[TILE_KEYS];  // into `values` or the pages
 };
 
 struct attention_job {
@@ -42,16 +40,15 @@ struct attention_job {
     const struct attention_shape *shape;
     const float *qkv;
     const char *pages;
-    float *out;
+    struct span keys; // that are on the device
+    float *carry;     // has the sums and then the mass of the keys before those
+    float *out;       // NULL if more keys will follow
+
+    struct page_layout layout;
     uint32_t group; // query heads for each KV head
-    uint32_t width; // the head size, padded
+    uint32_t width; // of a value, padded
     uint32_t most_tiles;
     uint32_t split_count; // tasks for each unit; above 1 they leave their tiles in `tile_results`
-};
-
-struct span {
-    uint32_t first;
-    uint32_t end;
 };
 
 // Up to UNIT_QUERIES queries that share a sequence and a KV head. They count by row, then head.
@@ -95,23 +92,18 @@ static void find_unit(const struct attention_job *job, uint32_t index, struct un
         uint32_t head = unit->kv_head * job->group + (unit->first_query + i) % job->group;
         uint32_t end = sequence->token_count - (sequence->row_count - 1 - row);
         uint32_t first = shape->window_tokens == 0 ? 0 : end - MIN(end, shape->window_tokens);
+        first = MAX(first, job->keys.first);
+        end = MIN(end, job->keys.end);
         unit->heads[i] = (sequence->first_row + row) * shape->head_count + head;
         unit->seen_keys[i] = (struct span){first, end};
         unit->keys = (struct span){MIN(unit->keys.first, first), end};
     }
 }
 
-static struct span tiles_of(struct span keys)
+static size_t qkv_width(const struct attention_shape *shape)
 {
-    return (struct span){keys.first / TILE_KEYS, (uint32_t)divide_up(keys.end, TILE_KEYS)};
-}
-
-// Counted from the tile's start, and empty if they do not meet.
-static struct span within_tile(struct span keys, uint32_t tile)
-{
-    uint32_t start = tile * TILE_KEYS;
-    return (struct span){MIN(MAX(keys.first, start) - start, TILE_KEYS),
-                         MIN(MAX(keys.end, start) - start, TILE_KEYS)};
+    size_t kv_heads = shape->latent_dim ? 0 : 2 * shape->kv_head_count;
+    return (shape->head_count + kv_heads) * shape->head_dim;
 }
 
 static void load_queries(const struct attention_job *job, const struct unit *unit, float *queries)
@@ -121,87 +113,30 @@ static void load_queries(const struct attention_job *job, const struct unit *uni
     float scale = shape->scale * LOG2_E;
     for (uint32_t i = 0; i < unit->query_count; i++, queries += dim) {
         size_t row = unit->heads[i] / shape->head_count;
-        const float *query = job->qkv + (unit->heads[i] + row * 2 * shape->kv_head_count) * dim;
+        const float *query =
+            job->qkv + row * qkv_width(shape) + unit->heads[i] % shape->head_count * dim;
         for (size_t j = 0; j < dim; j++) {
             queries[j] = query[j] * scale;
         }
     }
 }
 
-// Where each token's key and value lie. Zeros stand in for those that the unit does not see.
-static void find_entries(const struct attention_job *job, const struct unit *unit, uint32_t tile,
-                         const char *entries[TILE_KEYS])
+static void scale_by_key(float *restrict row, const float *restrict scales)
 {
-    static const float zeros[2 * MAX_HEAD_DIM];
-    for (size_t i = 0; i < TILE_KEYS; i++) {
-        entries[i] = (const char *)zeros;
-    }
-    const struct attention_shape *shape = job->shape;
-    const int32_t *blocks = job->batch->blocks + unit->sequence->first_block;
-    size_t value_bytes = dtype_bytes(job->device->params.dtype);
-    size_t entry_bytes = 2 * shape->head_dim * value_bytes;
-    struct span seen = within_tile(unit->keys, tile);
-    for (uint32_t i = seen.first; i < seen.end;) {
-        uint32_t position = tile * TILE_KEYS + i;
-        uint32_t place = position % shape->block_tokens;
-        size_t index =
-            cpu_key_index(shape, blocks[position / shape->block_tokens], unit->kv_head, place);
-        const char *entry = job->pages + index * value_bytes;
-        for (uint32_t end = MIN(i + shape->block_tokens - place, seen.end); i < end; i++) {
-            entries[i] = entry;
-            entry += entry_bytes;
-        }
+    for (size_t key = 0; key < TILE_KEYS; key++) {
+        row[key] *= scales[key];
     }
 }
 
-// One entry of each quarter of a tile, since several streams arrive faster than one.
-// Unless it is inlined, GCC takes this for a function without effect, and drops the calls.
-INLINE void prefetch_entries(const char *const entries[TILE_KEYS], size_t first, size_t entry_bytes)
-{
-    for (size_t offset = 0; offset < entry_bytes; offset += LINE_BYTES) {
-        for (size_t i = first; i < TILE_KEYS; i += TILE_KEYS / TRANSPOSED_ROWS) {
-            __builtin_prefetch(entries[i] + offset);
-        }
-    }
-}
-
-// Fills `keys` and `value_rows`, and returns the dtype of the latter.
-static enum dtype load_tile(const struct attention_job *job, const struct unit *unit, uint32_t tile,
-                            struct workspace *space)
-{
-    const struct cpu_loops *loops = job->device->loops;
-    enum dtype dtype = job->device->params.dtype;
-    size_t dim = job->shape->head_dim;
-    size_t key_bytes = dim * dtype_bytes(dtype);
-    const char *entries[TILE_KEYS];
-    const char *next_entries[TILE_KEYS];
-    find_entries(job, unit, tile, entries);
-    find_entries(job, unit, tile + 1, next_entries);
-    for (size_t i = 0; i < TILE_KEYS; i += TRANSPOSED_ROWS) {
-        prefetch_entries(next_entries, i / TRANSPOSED_ROWS, 2 * key_bytes);
-        loops->transpose(dtype, entries + i, dim, space->keys + i, TILE_KEYS);
-    }
-    bool widens = unit->query_count > DIRECT_QUERIES || dim < job->width;
-    for (size_t i = 0; i < TILE_KEYS; i++) {
-        space->value_rows[i] = entries[i] + key_bytes;
-        if (widens) {
-            float *value = space->values + i * job->width;
-            loops->widen(dtype, space->value_rows[i], dim, value);
-            space->value_rows[i] = (const char *)value;
-        }
-    }
-    return widens ? DTYPE_FLOAT32 : dtype;
-}
-
-// Fills `tile_masses` and `tile_sums` for the queries that see any of the tile.
+// Fills `tile_masses` and `tile_sums` for the queries that see any of the loaded tile.
 static void attend_to_tile(const struct attention_job *job, const struct unit *unit, uint32_t tile,
                            struct workspace *space)
 {
     const struct cpu_loops *loops = job->device->loops;
     uint32_t dim = job->shape->head_dim;
-    enum dtype value_dtype = load_tile(job, unit, tile, space);
+    bool has_scales = scales_apart_bytes(job->shape) > 0;
     loops->multiply(&(struct product){{space->queries, dim},
-                                      space->key_rows,
+                                      space->tile.key_rows,
                                       DTYPE_FLOAT32,
                                       space->scores,
                                       unit->query_count,
@@ -210,6 +145,9 @@ static void attend_to_tile(const struct attention_job *job, const struct unit *u
     for (uint32_t i = 0; i < unit->query_count; i++) {
         float *scores = space->scores + i * TILE_KEYS;
         struct span seen = within_tile(unit->seen_keys[i], tile);
+        if (has_scales) {
+            scale_by_key(scores, space->tile.key_scales);
+        }
         for (uint32_t key = 0; key < seen.first; key++) {
             scores[key] = -INFINITY;
         }
@@ -222,20 +160,34 @@ static void attend_to_tile(const struct attention_job *job, const struct unit *u
         float *scores = space->scores + i * TILE_KEYS;
         struct mass *mass = &space->tile_masses[i];
         mass->sum = loops->exponentiate(scores, TILE_KEYS, mass->largest, 1, scores);
+        if (has_scales) {
+            scale_by_key(scores, space->tile.value_scales);
+        }
     }
     loops->multiply(&(struct product){{space->scores, TILE_KEYS},
-                                      space->value_rows,
-                                      value_dtype,
+                                      space->tile.value_rows,
+                                      space->tile.value_dtype,
                                       space->tile_sums,
                                       unit->query_count,
                                       within_tile(unit->keys, tile).end,
                                       job->width});
 }
 
-static void begin_merging(const struct attention_job *job, struct mass *mass, float *sums)
+static float *find_carry(const struct attention_job *job, size_t head)
+{
+    return job->carry + head * (value_dim(job->shape) + CARRY_EXTRA_FLOATS);
+}
+
+static void begin_merging(const struct attention_job *job, struct mass *mass, float *sums,
+                          size_t head)
 {
     *mass = (struct mass){-INFINITY, 0};
     memset(sums, 0, job->width * sizeof *sums);
+    if (job->keys.first > 0) {
+        size_t dim = value_dim(job->shape);
+        memcpy(sums, find_carry(job, head), dim * sizeof *sums);
+        memcpy(mass, find_carry(job, head) + dim, sizeof *mass);
+    }
 }
 
 static void merge(const struct attention_job *job, struct mass *mass, float *sums,
@@ -253,7 +205,12 @@ static void merge(const struct attention_job *job, struct mass *mass, float *sum
 static void end_merging(const struct attention_job *job, struct mass mass, const float *sums,
                         size_t head)
 {
-    size_t dim = job->shape->head_dim;
+    size_t dim = value_dim(job->shape);
+    if (!job->out) {
+        memcpy(find_carry(job, head), sums, dim * sizeof *sums);
+        memcpy(find_carry(job, head) + dim, &mass, sizeof mass);
+        return;
+    }
     float scale = mass.sum == 0 ? 0 : 1 / mass.sum; // padding has seen nothing
     for (size_t i = 0; i < dim; i++) {
         job->out[head * dim + i] = sums[i] * scale;
@@ -268,13 +225,15 @@ static size_t result_floats(size_t width)
 
 size_t cpu_tile_results_bytes(const struct device_params *params)
 {
-    size_t width = round_up(params->head_dim, PRODUCT_WIDTH_MULTIPLE);
-    return sizeof(float) * result_floats(width) * params->head_count * MOST_SPLIT_KEYS / TILE_KEYS;
+    size_t width = round_up(MIN(params->head_dim, MAX_VALUE_DIM), PRODUCT_WIDTH_MULTIPLE);
+    size_t count = (size_t)params->head_count * MOST_SPLIT_KEYS / TILE_KEYS;
+    return MIN(count * result_floats(width) * sizeof(float), MOST_RESULTS_BYTES);
 }
 
 static float *find_result(const struct attention_job *job, size_t head, uint32_t tile)
 {
-    return job->device->tile_results + (head * job->most_tiles + tile) * result_floats(job->width);
+    size_t index = head * job->most_tiles + (tile - job->keys.first / TILE_KEYS);
+    return job->device->tile_results + index * result_floats(job->width);
 }
 
 static void take_tile(const struct attention_job *job, const struct unit *unit, uint32_t tile,
@@ -304,20 +263,26 @@ static void run_task(const void *argument, uint32_t task, uint32_t thread)
     struct unit unit;
     find_unit(job, task / job->split_count, &unit);
     load_queries(job, &unit, space->queries);
-    for (size_t i = 0; i < job->shape->head_dim; i++) {
-        space->key_rows[i] = (const char *)(space->keys + i * TILE_KEYS);
+    key_tile_prepare(&space->tile, job->shape);
+    for (uint32_t i = 0; job->split_count == 1 && i < unit.query_count; i++) {
+        begin_merging(job, &space->masses[i], space->sums + i * job->width, unit.heads[i]);
     }
-    if (job->width > job->shape->head_dim) { // leftovers in the padding could be slow subnormals
-        memset(space->values, 0, sizeof(float) * TILE_KEYS * job->width);
-    }
-    for (uint32_t i = 0; i < unit.query_count; i++) {
-        begin_merging(job, &space->masses[i], space->sums + i * job->width);
-    }
+    struct key_source source = {
+        .loops = job->device->loops,
+        .layout = &job->layout,
+        .pages = job->pages,
+        .blocks = job->batch->blocks,
+        .first_block = unit.sequence->first_block,
+        .kv_head = unit.kv_head,
+        .keys = unit.keys,
+        .query_count = unit.query_count,
+    };
     struct span tiles = tiles_of(unit.keys);
     uint32_t count = tiles.end - tiles.first;
     uint32_t share = task % job->split_count;
     uint32_t end = tiles.first + count * (share + 1) / job->split_count;
     for (uint32_t tile = tiles.first + count * share / job->split_count; tile < end; tile++) {
+        key_tile_load(&space->tile, &source, tile);
         attend_to_tile(job, &unit, tile, space);
         take_tile(job, &unit, tile, space);
     }
@@ -334,7 +299,7 @@ static void merge_results(const void *argument, uint32_t task, uint32_t thread)
     find_unit(job, task, &unit);
     for (uint32_t i = 0; i < unit.query_count; i++) {
         struct mass mass;
-        begin_merging(job, &mass, space->sums);
+        begin_merging(job, &mass, space->sums, unit.heads[i]);
         struct span tiles = tiles_of(unit.seen_keys[i]);
         for (uint32_t tile = tiles.first; tile < tiles.end; tile++) {
             const float *result = find_result(job, unit.heads[i], tile);
@@ -359,45 +324,71 @@ static uint32_t choose_split_count(const struct attention_job *job, uint32_t uni
     return MAX(MIN(wanted, job->most_tiles / 2), 1);
 }
 
+// Fills in the job from `layout` on.
+static void run_job(struct attention_job *job)
+{
+    const struct attention_shape *shape = job->shape;
+    ASSERT(shape->head_dim <= (shape->latent_dim ? MAX_KEY_DIM : MAX_HEAD_DIM));
+    ASSERT(shape->latent_dim <= MAX_LATENT_DIM && shape->head_count % shape->kv_head_count == 0);
+    job->layout = cpu_page_layout(shape, job->device->params.dtype);
+    job->group = shape->head_count / shape->kv_head_count;
+    job->width = padded_value_dim(shape);
+    uint32_t unit_count = 0;
+    for (uint32_t i = 0; i < job->batch->sequence_count; i++) {
+        const struct batch_sequence *sequence = &job->batch->sequences[i];
+        uint32_t key_count = MIN(sequence->token_count, job->keys.end) - job->keys.first;
+        job->most_tiles = MAX(job->most_tiles, (uint32_t)divide_up(key_count, TILE_KEYS));
+        unit_count += count_units(job, sequence);
+    }
+    if (unit_count == 0) {
+        return;
+    }
+    job->split_count = choose_split_count(job, unit_count);
+    thread_pool_run(job->device->pool, run_task, job, unit_count * job->split_count);
+    if (job->split_count > 1) {
+        thread_pool_run(job->device->pool, merge_results, job, unit_count);
+    }
+}
+
 void cpu_attend(struct device *device, const struct batch *batch,
                 const struct attention_shape *shape, const void *qkv, const void *pages, void *out)
 {
-    ASSERT(shape->head_dim <= MAX_HEAD_DIM && shape->head_count % shape->kv_head_count == 0);
-    struct attention_job job = {
+    run_job(&(struct attention_job){
         .device = device,
         .batch = batch,
         .shape = shape,
         .qkv = qkv,
         .pages = pages,
+        .keys = {0, UINT32_MAX},
         .out = out,
-        .group = shape->head_count / shape->kv_head_count,
-        .width = (uint32_t)round_up(shape->head_dim, PRODUCT_WIDTH_MULTIPLE),
-    };
-    uint32_t unit_count = 0;
-    for (uint32_t i = 0; i < batch->sequence_count; i++) {
-        uint32_t tiles = (uint32_t)divide_up(batch->sequences[i].token_count, TILE_KEYS);
-        job.most_tiles = MAX(job.most_tiles, tiles);
-        unit_count += count_units(&job, &batch->sequences[i]);
-    }
-    if (unit_count == 0) {
-        return;
-    }
-    job.split_count = choose_split_count(&job, unit_count);
-    thread_pool_run(device->pool, run_task, &job, unit_count * job.split_count);
-    if (job.split_count > 1) {
-        thread_pool_run(device->pool, merge_results, &job, unit_count);
-    }
+    });
 }
 
 void cpu_attend_turn(struct device *device, const struct turn *turn,
                      const struct attention_shape *shape, const void *qkv, const void *pages,
                      void *out)
 {
-    (void)device;
-    (void)turn;
-    (void)shape;
-    (void)qkv;
-    (void)pages;
-    (void)out;
-    ASSERT(false);
+    struct batch_sequence sequence = {
+        .row_count = turn->row_count,
+        .token_count = turn->first_position + turn->row_count,
+        .first_block = -(int32_t)(turn->first_key / shape->block_tokens),
+    };
+    bool is_last = turn->end_key == sequence.token_count;
+    ASSERT(turn->first_key % MAX(TURN_KEY_MULTIPLE, shape->block_tokens) == 0);
+    ASSERT(turn->first_key <= MIN(turn->end_key, turn->first_position));
+    ASSERT(shape->window_tokens == 0 && (is_last || turn->end_key <= turn->first_position));
+    size_t out_width = (size_t)shape->head_count * value_dim(shape);
+    run_job(&(struct attention_job){
+        .device = device,
+        .batch = &(struct batch){.sequences = &sequence,
+                                 .blocks = turn->blocks,
+                                 .row_count = turn->row_count,
+                                 .sequence_count = 1},
+        .shape = shape,
+        .qkv = (const float *)qkv + turn->first_row * qkv_width(shape),
+        .pages = pages,
+        .keys = {turn->first_key, turn->end_key},
+        .carry = turn->carry,
+        .out = is_last ? (float *)out + turn->first_row * out_width : NULL,
+    });
 }

@@ -18,12 +18,22 @@ void cpu_rope_angles(struct device *device, const struct batch *batch, const flo
     }
 }
 
+// A norm's weights with the device's offset added, in `gains`; NULL where there is no norm.
+static const float *find_gains(const struct device *device, const struct weight *norm, size_t count,
+                               float *gains)
+{
+    for (size_t i = 0; norm && i < count; i++) {
+        gains[i] = norm->vector[i] + device->params.norm_offset;
+    }
+    return norm ? gains : NULL;
+}
+
 struct rotation {
     const struct batch_row *rows;
-    const struct attention_shape *shape;
+    struct page_layout layout;
     const float *angles;
-    const struct weight *query_norm;
-    const struct weight *key_norm;
+    const float *query_gains;
+    const float *key_gains;
     float epsilon;
     float *qkv;
     size_t width;
@@ -43,28 +53,22 @@ static void rotate(float *restrict head, const float *restrict angles, size_t ha
 static void rotate_row(const struct device *device, const void *arguments, size_t row)
 {
     const struct rotation *job = arguments;
-    const struct attention_shape *shape = job->shape;
+    const struct attention_shape *shape = job->layout.shape;
     size_t dim = shape->head_dim;
     float *heads = job->qkv + row * job->width;
     for (uint32_t i = 0; i < shape->head_count + shape->kv_head_count; i++) {
-        const struct weight *norm = i < shape->head_count ? job->query_norm : job->key_norm;
+        const float *gains = i < shape->head_count ? job->query_gains : job->key_gains;
         float *head = heads + i * dim;
-        if (norm) {
-            device->loops->norm(head, norm->vector, dim, job->epsilon, head);
+        if (gains) {
+            device->loops->norm(head, gains, dim, job->epsilon, head);
         }
         rotate(head, job->angles + row * dim, dim / 2);
     }
     int32_t slot = job->rows[row].slot;
-    enum dtype dtype = device->params.dtype;
     for (uint32_t head = 0; slot != NO_SLOT && head < shape->kv_head_count; head++) {
         const float *key = heads + (shape->head_count + head) * dim;
         const float *value = key + shape->kv_head_count * dim;
-        size_t index =
-            cpu_key_index(shape, slot / shape->block_tokens, head, slot % shape->block_tokens);
-        for (size_t i = 0; i < dim; i++) {
-            dtype_write(dtype, job->pages, index + i, key[i]);
-            dtype_write(dtype, job->pages, index + dim + i, value[i]);
-        }
+        cpu_store_plain(&job->layout, job->pages, slot, head, key, value);
     }
 }
 
@@ -73,10 +77,64 @@ void cpu_rope_write(struct device *device, const struct batch *batch,
                     const struct weight *query_norm, const struct weight *key_norm, float epsilon,
                     void *qkv, void *pages)
 {
-    size_t width = (size_t)(shape->head_count + 2 * shape->kv_head_count) * shape->head_dim;
-    cpu_for_each_row(device, batch->row_count, width, rotate_row,
-                     &(struct rotation){batch->rows, shape, angles, query_norm, key_norm, epsilon,
-                                        qkv, width, pages});
+    ASSERT(shape->head_dim <= MAX_HEAD_DIM && shape->latent_dim == 0);
+    float query_gains[MAX_HEAD_DIM];
+    float key_gains[MAX_HEAD_DIM];
+    struct rotation job = {
+        .rows = batch->rows,
+        .layout = cpu_page_layout(shape, device->params.dtype),
+        .angles = angles,
+        .query_gains = find_gains(device, query_norm, shape->head_dim, query_gains),
+        .key_gains = find_gains(device, key_norm, shape->head_dim, key_gains),
+        .epsilon = epsilon,
+        .qkv = qkv,
+        .width = (size_t)(shape->head_count + 2 * shape->kv_head_count) * shape->head_dim,
+        .pages = pages,
+    };
+    cpu_for_each_row(device, batch->row_count, job.width, rotate_row, &job);
+}
+
+struct latent_rotation {
+    const struct batch_row *rows;
+    struct page_layout layout;
+    const float *angles;
+    const float *gains;
+    float epsilon;
+    struct latent_rows parts;
+    char *pages;
+};
+
+static void rotate_neighbours(const float *restrict values, const float *restrict angles,
+                              size_t half, float *restrict out)
+{
+    for (size_t i = 0; i < half; i++) {
+        float first = values[2 * i];
+        float second = values[2 * i + 1];
+        out[2 * i] = first * angles[i] - second * angles[half + i];
+        out[2 * i + 1] = second * angles[i] + first * angles[half + i];
+    }
+}
+
+static void rotate_latent_row(const struct device *device, const void *arguments, size_t row)
+{
+    const struct latent_rotation *job = arguments;
+    const struct attention_shape *shape = job->layout.shape;
+    size_t latent_dim = shape->latent_dim;
+    size_t rope_dim = shape->head_dim - latent_dim;
+    size_t plain_dim = job->parts.plain_dim;
+    const float *angles = job->angles + row * rope_dim;
+    for (size_t head = row * shape->head_count; head < (row + 1) * shape->head_count; head++) {
+        const float *query = (const float *)job->parts.queries + head * (plain_dim + rope_dim);
+        float *absorbed = (float *)job->parts.absorbed + head * shape->head_dim;
+        rotate_neighbours(query + plain_dim, angles, rope_dim / 2, absorbed + latent_dim);
+    }
+    if (job->rows[row].slot != NO_SLOT) {
+        const float *latent = (const float *)job->parts.latents + row * shape->head_dim;
+        float entry[MAX_KEY_DIM];
+        device->loops->norm(latent, job->gains, latent_dim, job->epsilon, entry);
+        rotate_neighbours(latent + latent_dim, angles, rope_dim / 2, entry + latent_dim);
+        cpu_store_latent(&job->layout, job->pages, job->rows[row].slot, entry);
+    }
 }
 
 void cpu_latent_write(struct device *device, const struct batch *batch,
@@ -84,13 +142,17 @@ void cpu_latent_write(struct device *device, const struct batch *batch,
                       const struct weight *norm, float epsilon, struct latent_rows rows,
                       void *pages)
 {
-    (void)device;
-    (void)batch;
-    (void)shape;
-    (void)angles;
-    (void)norm;
-    (void)epsilon;
-    (void)rows;
-    (void)pages;
-    ASSERT(false);
+    ASSERT(norm && shape->latent_dim <= MAX_LATENT_DIM && shape->head_dim <= MAX_KEY_DIM);
+    float gains[MAX_LATENT_DIM];
+    struct latent_rotation job = {
+        .rows = batch->rows,
+        .layout = cpu_page_layout(shape, device->params.dtype),
+        .angles = angles,
+        .gains = find_gains(device, norm, shape->latent_dim, gains),
+        .epsilon = epsilon,
+        .parts = rows,
+        .pages = pages,
+    };
+    size_t width = shape->head_dim + shape->head_count * (shape->head_dim - shape->latent_dim);
+    cpu_for_each_row(device, batch->row_count, width, rotate_latent_row, &job);
 }
