@@ -30,6 +30,14 @@ struct engine_facts {
     uint32_t max_model_len;
     struct sampling defaults; // the checkpoint's generation_config.json, or else neutral at 1.0
     bool has_store;
+
+    // If `find_room` is not NULL, a job may be longer than the pool, as far as the store has room
+    // for all of it. That gives the bytes which one job may take, or 0 if no store answers. Any
+    // thread may ask, and may have to wait.
+    uint32_t resident_tokens;
+    uint64_t token_bytes;
+    uint64_t (*find_room)(void *context, uint64_t prompt_bytes);
+    void *context;
 };
 
 enum handoff_role {
@@ -72,6 +80,7 @@ enum finish {
     FINISH_LENGTH,
     FINISH_ABORT, // no token
     FINISH_ERROR, // no token: the job lacked memory, or the engine has failed
+    FINISH_LOST,  // no token: it is longer than the pool, and the store keeps failing it
 };
 
 // Where the KV of a prompt's tokens came from, if it was not computed.

@@ -1,5 +1,6 @@
 // The engine's thread: it takes the mail, plans a step, launches it, and completes the one before.
 #include <stdio.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/status.h"
@@ -31,8 +32,10 @@ static void emit(void *engine, struct sequence *sequence, const struct drawn *dr
 
 static void forget(void *engine, struct sequence *sequence)
 {
-    (void)engine;
-    tiers_forget(&((struct job *)sequence)->entry);
+    struct tiers *tiers = ((struct engine *)engine)->tiers;
+    if (tiers) {
+        tiers_forget(tiers, &((struct job *)sequence)->entry);
+    }
     job_release((struct job *)sequence);
 }
 
@@ -94,14 +97,20 @@ static void report(struct engine *engine)
 {
     struct mailbox *mailbox = &engine->mailbox;
     const struct scheduler *scheduler = &engine->scheduler;
+    uint64_t depth = engine->model.cache.depth;
+    uint32_t block_count =
+        (uint32_t)divide_up(scheduler->pool.block_count * depth, engine->config.layer_count);
+    uint32_t used_count =
+        (uint32_t)divide_up((scheduler->pool.block_count - scheduler->pool.free_count) * depth,
+                            engine->config.layer_count);
     pthread_mutex_lock(&mailbox->lock);
     mailbox->stats = (struct engine_stats){
         .scheduler = scheduler->counts,
         .tiers = engine->tiers ? tiers_report(engine->tiers) : (struct tiers_report){0},
         .waiting_count = scheduler->waiting_count,
         .active_count = scheduler->active_count,
-        .block_count = scheduler->pool.block_count,
-        .free_block_count = scheduler->pool.free_count,
+        .block_count = block_count,
+        .free_block_count = block_count - used_count,
     };
     bool has_events = mailbox->events.tokens.size > 0 || !TAILQ_EMPTY(&mailbox->events.ended);
     pthread_mutex_unlock(&mailbox->lock);
@@ -120,12 +129,36 @@ static void prefetch_for_waiting(struct engine *engine)
 {
     struct sequence *sequence = TAILQ_FIRST(&engine->scheduler.waiting);
     uint64_t tokens = 0;
-    uint64_t pool_tokens = (uint64_t)engine->model.cache.block_count * engine->model.block_tokens;
+    uint64_t pool_tokens = engine->scheduler.resident_tokens;
     for (int i = 0;
          sequence && i < MOST_PREFETCHED && (tokens += sequence->token_count) <= pool_tokens;
          i++, sequence = TAILQ_NEXT(sequence, link)) {
         tiers_prefetch(engine->tiers, sequence, &((struct job *)sequence)->entry);
     }
+}
+
+// The followers get the step, its input, and what names its far keys: the size of the salt, the
+// tokens and the salt.
+static void launch_on_all_ranks(struct engine *engine, struct packed_step *packed, uint32_t mark)
+{
+    const struct schedule *step = &engine->steps[mark];
+    struct kv_sources sources = {0};
+    if (step->overlapping) {
+        sources.gate = tiers_gate(engine->tiers, step->overlapping, &packed->load_id);
+    }
+    ranks_send(engine->ranks, CHANNEL_STEPS, packed, sizeof *packed);
+    ranks_send(engine->ranks, CHANNEL_STEPS, runner_input(engine->runner, mark),
+               packed->input_bytes);
+    if (packed->far.far_count > 0) {
+        const uint32_t *tokens = step->streaming->tokens;
+        const char *salt = ((const struct job *)step->streaming)->entry.salt;
+        uint64_t salt_bytes = strlen(salt) + 1;
+        ranks_send(engine->ranks, CHANNEL_STEPS, &salt_bytes, sizeof salt_bytes);
+        ranks_send(engine->ranks, CHANNEL_STEPS, tokens, packed->far.far_count * sizeof *tokens);
+        ranks_send(engine->ranks, CHANNEL_STEPS, salt, salt_bytes);
+        sources.far = stream_begin(&engine->stream, salt, tokens, packed->far.far_count);
+    }
+    runner_launch(engine->runner, packed, mark, sources);
 }
 
 static bool launch_step(struct engine *engine)
@@ -134,6 +167,7 @@ static bool launch_step(struct engine *engine)
         return false;
     }
     uint32_t mark = engine->launched_count % MARK_COUNT;
+    engine->scheduler.long_yields = clock_now_ns() < engine->long_due_ns;
     scheduler_plan(&engine->scheduler, &engine->steps[mark]);
     report(engine);
     if (engine->steps[mark].work_count == 0) {
@@ -142,19 +176,28 @@ static bool launch_step(struct engine *engine)
     struct packed_step packed;
     engine->launched_ns[mark] = clock_now_ns();
     if (runner_pack(engine->runner, &engine->steps[mark], mark, &packed) == KVF_OK) {
-        const struct sequence *overlapping = engine->steps[mark].overlapping;
-        struct layer_gate gate = overlapping
-                                     ? tiers_gate(engine->tiers, overlapping, &packed.load_id)
-                                     : (struct layer_gate){0};
-        ranks_send(engine->ranks, CHANNEL_STEPS, &packed, sizeof packed);
-        ranks_send(engine->ranks, CHANNEL_STEPS, runner_input(engine->runner, mark),
-                   packed.input_bytes);
-        runner_launch(engine->runner, &packed, mark, gate);
+        launch_on_all_ranks(engine, &packed, mark);
     } else {
         fail(engine);
     }
     engine->launched_count++;
     return true;
+}
+
+// The others get the device for as long as the long sequence's step has had it.
+static void note_time(struct engine *engine, const struct schedule *step, uint64_t launched_ns)
+{
+    uint64_t began_ns = MAX(launched_ns, engine->completed_ns);
+    engine->completed_ns = clock_now_ns();
+    if (step->streaming) {
+        engine->long_due_ns = engine->completed_ns + (engine->completed_ns - launched_ns);
+    }
+    // This thread has awaited the loads of a step that follows.
+    const struct schedule *next = &engine->steps[engine->completed_count % MARK_COUNT];
+    if (engine->launched_count == engine->completed_count ||
+        !(next->overlapping || next->streaming)) {
+        costs_note_step(&engine->costs, step, engine->completed_ns - began_ns);
+    }
 }
 
 // KV from weights that were overwritten meanwhile, or from sums that lack a rank, must reach
@@ -169,14 +212,9 @@ static void complete_step(struct engine *engine)
          safetensors_check_unchanged(engine->tensors, false) != KVF_OK)) {
         fail(engine);
     }
-    const struct schedule *step = &engine->steps[mark];
-    uint64_t began_ns = MAX(engine->launched_ns[mark], engine->completed_ns);
-    engine->completed_ns = clock_now_ns();
-    // This thread has awaited the layers of an overlapping step that follows.
-    if (engine->launched_count == engine->completed_count ||
-        !engine->steps[engine->completed_count % MARK_COUNT].overlapping) {
-        costs_note_step(&engine->costs, step, engine->completed_ns - began_ns);
-    }
+    struct schedule *step = &engine->steps[mark];
+    step->lost_keys = runner_lost_keys(engine->runner, mark);
+    note_time(engine, step, engine->launched_ns[mark]);
     if (step->overlapping) {
         tiers_end_overlap(engine->tiers, step->overlapping, &engine->scheduler);
     }

@@ -36,7 +36,7 @@ kvf_status engine_submit(struct engine *engine, const struct job_params *params,
     job->entry.handoff.asked = params->handoff;
     job->entry.salt = strdup(params->cache_salt ? params->cache_salt : "");
     if (sequence_init(&job->sequence, params, engine->config.eos_tokens, engine->config.eos_count,
-                      engine->model.block_tokens) != KVF_OK ||
+                      &engine->model.cache.shape) != KVF_OK ||
         !job->entry.salt) {
         job_free(job);
         return FAIL_NO_MEMORY();

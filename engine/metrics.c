@@ -48,6 +48,11 @@ static void write_scheduler(struct buffer *out, const struct scheduler_counts *c
                   counts->preemptions);
     write_counter(out, "engine_resumed_tokens_total",
                   "Tokens that preempted jobs got back from the store.", counts->resumed_tokens);
+    write_counter(out, "engine_streamed_tokens_total",
+                  "Tokens whose KV a step read from the store, layer by layer.",
+                  counts->streamed_tokens);
+    write_counter(out, "engine_lost_streams_total", "Steps that failed to get those.",
+                  counts->lost_streams);
 }
 
 void engine_metrics(struct engine *engine, struct buffer *out)

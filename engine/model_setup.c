@@ -1,26 +1,14 @@
-// Puts a rank's share of the model on its device. All ranks do this side by side, and agree on
-// the size of the pool.
-#include <stdio.h>
-
+// Puts a rank's share of the model on its device. All ranks do this side by side.
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "engine/state.h"
 #include "kernels/kv/cuda_module.h"
 
-// A GPU's pool takes this share of what the weights leave, less room for graphs and staging.
-#define GPU_POOL_PERCENT 90
-#define GPU_RESERVE_BYTES GIB
-#define MOST_CPU_POOL_BYTES (4 * GIB)
-
 enum {
-    CPU_POOL_SHARE = 8, // of the machine's memory
     GPU_MAX_ROWS = 8192,
     CPU_MAX_ROWS = 512,
 };
-
-// ---- The device ----
 
 static kvf_status open_with(struct model *model, const struct model_ops *ops, uint32_t default_rows,
                             const struct engine_params *params, struct device_params *limits)
@@ -106,73 +94,6 @@ static kvf_status connect_ranks(struct engine *engine)
     return ranks_open_collective(engine->ranks, model->collective_ops, &model->collective);
 }
 
-// ---- The pool ----
-
-// Its `free_bytes` become what every rank can have.
-static kvf_status describe_for_all(struct engine *engine, struct device_facts *facts)
-{
-    engine->model.ops->describe(engine->model.device, facts);
-    facts->free_bytes /= divide_up(ranks_count(engine->ranks), facts->device_count);
-    return ranks_find_least(engine->ranks, &facts->free_bytes);
-}
-
-static void announce(const struct engine *engine, const struct engine_params *params,
-                     const struct device_facts *facts, uint64_t size_bytes, uint32_t pool_tokens)
-{
-    if (pool_tokens < engine->facts.max_model_len) {
-        LOG_WARNING("requests may have %u tokens, which the KV pool holds, and not the model's %u",
-                    pool_tokens, engine->facts.max_model_len);
-    }
-    char ranks[32] = "";
-    if (params->rank_count > 1) {
-        snprintf(ranks, sizeof ranks, "%u ranks, each on ", params->rank_count);
-    }
-    LOG_INFO("running %s on %s%s, with %s of %s KV for %u tokens", params->name, ranks, facts->name,
-             format_size(size_bytes).text, dtype_name(engine->model.dtype), pool_tokens);
-}
-
-static uint64_t default_pool_bytes(const struct device_facts *facts, uint32_t rank_count)
-{
-    if (facts->memory == KVF_MEMORY_HOST) {
-        return MIN(MOST_CPU_POOL_BYTES, machine_memory_bytes() / CPU_POOL_SHARE) / rank_count;
-    }
-    uint64_t share = facts->free_bytes / 100 * GPU_POOL_PERCENT;
-    return share - MIN(share, GPU_RESERVE_BYTES);
-}
-
-static kvf_status allocate_pool(struct engine *engine, const struct engine_params *params)
-{
-    struct model *model = &engine->model;
-    struct device_facts facts;
-    TRY(describe_for_all(engine, &facts));
-    uint64_t block_bytes = cache_page_bytes(model) * engine->config.layer_count;
-    uint64_t most_blocks = INT32_MAX / model->block_tokens; // slots are numbered in 31 bits
-    uint64_t fitting =
-        MIN(most_blocks, default_pool_bytes(&facts, params->rank_count) / block_bytes);
-    uint32_t *length = &engine->facts.max_model_len;
-    uint64_t useful = divide_up(*length, model->block_tokens) * (uint64_t)params->max_sequences;
-    uint64_t block_count = params->block_count ? params->block_count : MIN(fitting, useful);
-    uint64_t reserve_bytes = facts.memory == KVF_MEMORY_HOST ? 0 : GPU_RESERVE_BYTES;
-    uint64_t spare_bytes = facts.free_bytes - MIN(facts.free_bytes, reserve_bytes);
-    if (block_count > most_blocks || block_count > spare_bytes / block_bytes) {
-        return FAIL(KVF_INVALID, "--kv-blocks asks for %s, and %s has %s free",
-                    format_size(block_count * block_bytes).text, facts.name,
-                    format_size(spare_bytes).text);
-    }
-    uint32_t pool_tokens = (uint32_t)block_count * model->block_tokens;
-    if (pool_tokens < MAX(params->max_model_len, 2)) {
-        return FAIL(KVF_INVALID,
-                    "the KV pool holds %u tokens, too few for one request of %u: raise "
-                    "--kv-blocks or lower --max-model-len",
-                    pool_tokens, *length);
-    }
-    if (model->share.rank == 0) {
-        announce(engine, params, &facts, block_count * block_bytes, pool_tokens);
-    }
-    *length = MIN(*length, pool_tokens);
-    return cache_allocate(model, (uint32_t)block_count);
-}
-
 kvf_status engine_open_model(struct engine *engine, const struct engine_params *params,
                              struct device_params *limits)
 {
@@ -184,7 +105,7 @@ kvf_status engine_open_model(struct engine *engine, const struct engine_params *
     TRY(model_allocate_activations(model, limits));
     TRY(runner_open(model, limits, engine->facts.max_model_len, &engine->runner));
     TRY(model->share.rank_count > 1 ? connect_ranks(engine) : KVF_OK);
-    TRY(allocate_pool(engine, params));
+    TRY(engine_open_pool(engine, params, limits->max_rows));
     struct layer_work work = model_layer_work(&engine->config);
     engine->costs = (struct costs){.token_work = work.token, .pair_work = work.pair};
     return runner_warm_up(engine->runner, &engine->costs);

@@ -54,6 +54,7 @@ static kvf_status open_checkpoint(struct engine *engine, const struct engine_par
     struct model *model = &engine->model;
     model->config = config;
     model->block_tokens = params->block_tokens;
+    cache_lay_out(&model->cache, config, params->block_tokens);
     model->has_fp8_kv = params->has_fp8_kv;
     return choose_dtype(engine, params);
 }
@@ -70,6 +71,11 @@ static kvf_status take_fingerprint(const struct engine *engine, const char *fold
     }
     TRY(kvf_fingerprint(folder, fingerprint));
     return safetensors_check_unchanged(engine->tensors, true);
+}
+
+static uint64_t find_room(void *tiers, uint64_t prompt_bytes)
+{
+    return tiers_find_room(tiers, prompt_bytes);
 }
 
 static kvf_status open_tiers(struct engine *engine, const struct engine_params *params)
@@ -90,7 +96,14 @@ static kvf_status open_tiers(struct engine *engine, const struct engine_params *
         TRY(tiers_open(&tiers, &engine->model, engine->ranks, &engine->tiers));
     }
     TRY(ranks_share(engine->ranks, &tiers.fingerprint, sizeof tiers.fingerprint));
-    return is_leader ? KVF_OK : follow_transfers(engine->ranks, &tiers, &engine->model);
+    TRY(is_leader ? KVF_OK : follow_transfers(engine->ranks, &tiers, &engine->model));
+    engine->stream = (struct stream){is_leader ? tiers_pages(engine->tiers) : follower_pages(),
+                                     .model = &engine->model};
+    if (engine->model.cache.slabs.token_count > 0) {
+        engine->facts.find_room = find_room;
+        engine->facts.context = engine->tiers;
+    }
+    return KVF_OK;
 }
 
 static kvf_status open_rank(struct engine *engine, const struct engine_params *params,
@@ -123,12 +136,13 @@ static kvf_status start(struct engine *engine, const struct engine_params *param
     TRY(open_checkpoint(engine, params));
     TRY(open_ranks(engine, params, &limits));
     struct scheduler_params scheduler = {
+        .shape = &engine->model.cache.shape,
         .block_count = engine->model.cache.block_count,
         .max_sequences = limits.max_sequences,
         .max_rows = limits.max_rows,
         .max_drafts = params->max_drafts,
         .max_recomputes = params->max_recomputes,
-        .chunk_tokens = KVF_MAX_CHUNK_TOKENS,
+        .max_long_rows = engine->model.cache.slabs.max_rows,
         .ignores_priority = params->ignores_priority,
         .hooks = engine_hooks(engine),
     };

@@ -7,6 +7,7 @@
 
 #include "engine/model/runner.h"
 #include "engine/setup.h"
+#include "engine/tiers/stream.h"
 #include "engine/tiers/tiers.h"
 
 // It is freed once the scheduler has forgotten it and the owner has taken its last event.
@@ -40,7 +41,7 @@ struct engine_stats {
     uint32_t waiting_count;
     uint32_t active_count;
     uint32_t block_count;
-    uint32_t free_block_count;
+    uint32_t free_block_count; // both as --kv-blocks counts them
 };
 
 // All that the two threads share.
@@ -79,6 +80,8 @@ struct engine {
     struct schedule steps[MARK_COUNT];
     uint64_t launched_ns[MARK_COUNT];
     uint64_t completed_ns;
+    uint64_t long_due_ns; // until when the long sequence leaves the device to the others
+    struct stream stream;
     struct costs costs;
     uint64_t launched_count;
     uint64_t completed_count;
@@ -93,6 +96,10 @@ struct engine {
 // Every rank calls this, once the checkpoint is open. It leaves the runner warm.
 kvf_status engine_open_model(struct engine *engine, const struct engine_params *params,
                              struct device_params *limits);
+
+// Sizes and allocates the KV pool, and may shorten max_model_len to suit it.
+kvf_status engine_open_pool(struct engine *engine, const struct engine_params *params,
+                            uint32_t max_rows);
 
 // A follower runs the leader's steps until that has gone.
 kvf_status engine_follow(struct engine *engine);

@@ -431,6 +431,8 @@ enum {
      * is in RAM. A disk or a peer gives all layers at once, so there the first comes no sooner.
      */
     KVF_TRANSFER_BY_LAYER = 1 << 2,
+    /* The same request has used these tokens before: they count as no hit, and as no reuse. */
+    KVF_TRANSFER_AGAIN = 1 << 3,
 };
 
 typedef struct kvf_transfer_params {

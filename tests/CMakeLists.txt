@@ -9,7 +9,8 @@ target_link_options(faulty_kvferry PRIVATE LINKER:--wrap=pread,--wrap=pwrite,--w
 
 add_library(test_support STATIC support/drive_fixture.c support/handoffs.c support/harness.c
                                 support/codec_reference.c support/nodes.c support/oracle.c
-                                support/raw_client.c ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
+                                support/raw_client.c support/toy_engine.c
+                                ${PROJECT_SOURCE_DIR}/tools/commands/remote.c)
 file(GLOB model_support CONFIGURE_DEPENDS support/model_*.c)
 target_sources(test_support PRIVATE ${model_support})
 target_link_libraries(test_support PUBLIC kvferry_engine PkgConfig::CMOCKA)
@@ -46,7 +47,6 @@ endforeach()
 
 target_sources(test_etcd PRIVATE support/etcd_server.c)
 add_dependencies(test_etcd kvferry_etcd)
-target_sources(test_scheduler PRIVATE support/toy_engine.c)
 set_tests_properties(model_kernels_cpu model_kernels_steps PROPERTIES LABELS threaded)
 target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
 target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)

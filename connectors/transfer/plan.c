@@ -259,7 +259,8 @@ kvf_status plan_make(struct plan *plan, enum kv_direction direction, const kvf_p
     *plan = (struct plan){.direction = direction,
                           .pages = pages,
                           .space = namespace_retain(prompt->space),
-                          .origin = prompt->origin};
+                          .origin = prompt->origin,
+                          .is_repeated = params->flags & KVF_TRANSFER_AGAIN};
     if (!digest_equal(&plan->space->geometry, &pages->space->geometry)) {
         return FAIL(
             KVF_INVALID,

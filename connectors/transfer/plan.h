@@ -35,7 +35,8 @@ struct plan {
     uint32_t first_layer; // in the namespace, of those that the pages have
     uint32_t end_layer;
     struct planned_group groups[MAX_GROUPS];
-    bool has_full_layers;  // so that a chunk is of use only with those before it
+    bool has_full_layers; // so that a chunk is of use only with those before it
+    bool is_repeated;
     struct buffer keys;    // the parent of the first chunk, then each chunk's
     struct buffer anchors; // a uint16_t for each of them
     uint32_t key_count;    // how many of them are filled in; for the submitting thread alone

@@ -11,7 +11,7 @@ static uint32_t counted_tokens(const struct plan *plan, struct planned_run run)
 {
     uint16_t full_groups = plan->space->groups_with[KVF_ATTENTION_FULL];
     uint32_t counting_group = full_groups != 0 ? (uint32_t)__builtin_ctz(full_groups) : 0;
-    if (run.group != counting_group || run.first_layer != 0 ||
+    if (plan->is_repeated || run.group != counting_group || run.first_layer != 0 ||
         plan->pages->heads[run.group].first_head != 0) {
         return 0;
     }

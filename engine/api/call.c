@@ -221,12 +221,16 @@ static void take_token(struct run *run, const struct engine_event *event)
     }
 }
 
-static void take_failure(struct call *call)
+static void take_failure(struct call *call, enum finish finish)
 {
     const char *failure = engine_failure(call->api->params->engine);
     struct problem problem = {0};
     if (failure) {
         problem_set(&problem, PROBLEM_ENGINE, NULL, "the engine has failed: %s", failure);
+    } else if (finish == FINISH_LOST) {
+        problem_set(
+            &problem, PROBLEM_NO_STORE, NULL,
+            "the request is longer than the KV pool, and the store keeps failing to hold the rest");
     } else {
         problem_set_no_memory(&problem);
     }
@@ -242,8 +246,9 @@ void call_take_event(const struct engine_event *event)
         call->job_count--;
     }
     if (call->exchange && !run->choice->finish_reason) {
-        if (event->finish == FINISH_ABORT || event->finish == FINISH_ERROR) {
-            take_failure(call);
+        if (event->finish == FINISH_ABORT || event->finish == FINISH_ERROR ||
+            event->finish == FINISH_LOST) {
+            take_failure(call, event->finish);
         } else {
             take_token(run, event);
         }

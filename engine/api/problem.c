@@ -30,6 +30,7 @@ static const struct {
     [PROBLEM_QUEUE_FULL] = {429, "queue_full"},
     [PROBLEM_ENGINE] = {500, "engine_failed"},
     [PROBLEM_NO_MEMORY] = {503, "out_of_memory"},
+    [PROBLEM_NO_STORE] = {503, "store_unavailable"},
     [PROBLEM_STOPPING] = {503, "shutting_down"},
     [PROBLEM_NO_REPLICA] = {503, "no_healthy_replica"},
     [PROBLEM_REPLICA_FAILED] = {502, "replica_failed"},

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/text.h"
 #include "engine/api/handoff_json.h"
 #include "engine/api/messages.h"
 #include "engine/api/prompts.h"
@@ -99,11 +100,40 @@ static struct length_field read_max_tokens(const struct request *request, struct
     return newer.value > 0 ? newer : older;
 }
 
-static void fit_prompt(const struct request *request, struct prompt *prompt, uint32_t max_model_len,
-                       struct length_field asked, struct problem *problem)
+// Returns how many tokens the answer may have: one with no limit of its own ends where the room
+// does.
+static uint32_t fit_in_tiers(const struct engine_facts *facts, const char *name,
+                             uint32_t prompt_count, uint32_t max_tokens, bool was_asked,
+                             struct problem *problem)
+{
+    if (!facts->find_room || prompt_count + max_tokens <= facts->resident_tokens) {
+        return max_tokens;
+    }
+    uint64_t room_bytes = facts->find_room(facts->context, prompt_count * facts->token_bytes);
+    uint64_t most = MAX(room_bytes / facts->token_bytes, facts->resident_tokens);
+    uint32_t least = prompt_count + (was_asked ? max_tokens : 1);
+    if (least > most && room_bytes == 0) {
+        problem_set(problem, PROBLEM_NO_STORE, name,
+                    "and its answer come to %u tokens, the KV pool holds %u, and the store, which "
+                    "would hold the rest, does not answer",
+                    least, facts->resident_tokens);
+    } else if (least > most) {
+        problem_set(problem, PROBLEM_TOO_LONG, name,
+                    "and its answer come to %u tokens, with %s of KV. The KV pool holds %u tokens, "
+                    "and the store %s for one request, which is %" PRIu64 " tokens",
+                    least, format_size(least * facts->token_bytes).text, facts->resident_tokens,
+                    format_size(room_bytes).text, room_bytes / facts->token_bytes);
+    }
+    return least > most ? max_tokens : (uint32_t)MIN(max_tokens, most - prompt_count);
+}
+
+static void fit_prompt(const struct request *request, struct prompt *prompt,
+                       const struct engine_facts *facts, struct length_field asked,
+                       struct problem *problem)
 {
     const char *name = request->kind == REQUEST_CHAT ? "messages" : "prompt";
     size_t count = BUFFER_COUNT(prompt->tokens, uint32_t);
+    uint32_t max_model_len = facts->max_model_len;
     if (count == 0) {
         problem_set(problem, PROBLEM_BAD_VALUE, name, "must come to at least one token");
         return;
@@ -121,11 +151,14 @@ static void fit_prompt(const struct request *request, struct prompt *prompt, uin
                     "is %u, but this model's maximum context length is %u tokens, and a prompt of "
                     "%zu leaves %u",
                     asked.value, max_model_len, count, room);
+        return;
     }
     uint32_t usual = request->kind == REQUEST_CHAT
                          ? room
                          : MIN(room, MAX(request->min_tokens, DEFAULT_COMPLETION_TOKENS));
-    prompt->max_tokens = asked.value > 0 ? asked.value : usual;
+    prompt->max_tokens =
+        fit_in_tiers(facts, name, (uint32_t)count, asked.value > 0 ? asked.value : usual,
+                     asked.value > 0, problem);
     if (request->min_tokens > prompt->max_tokens) {
         problem_set(problem, PROBLEM_BAD_VALUE, "min_tokens",
                     "is %u, but the answer may have only %u tokens", request->min_tokens,
@@ -169,8 +202,7 @@ static void read_generation(struct request *request, const struct served_model *
         read_prompts(request, model, fields);
     }
     for (size_t i = 0; i < request->prompt_count; i++) {
-        fit_prompt(request, &request->prompts[i], model->facts.max_model_len, max_tokens,
-                   fields->problem);
+        fit_prompt(request, &request->prompts[i], &model->facts, max_tokens, fields->problem);
     }
     check_answer_size(request, fields->problem);
 }

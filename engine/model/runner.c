@@ -5,13 +5,11 @@
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "engine/model/draws.h"
 
 // A step of single rows is padded to the size of a graph: 1, 2, 4, or a multiple of GRAPH_STRIDE.
 enum {
     GRAPH_STRIDE = 8,
     MAX_GRAPH_ROWS = 256,
-    SECTION_ALIGNMENT = 16,
 };
 
 // Memory that the device reads, and a copy on the host for each step in flight.
@@ -21,19 +19,12 @@ struct staged {
     uint64_t size_bytes;
 };
 
-// A step's input goes up in one copy. The places depend on the counts alone, as graphs need.
-struct sections {
-    uint64_t sequences; // the rows come first
-    uint64_t draws;
-    uint64_t draw_rows;
-    uint64_t blocks;
-};
-
 struct runner {
     const struct model *model;
     struct staged input;
     struct staged changes;
     struct staged drawn;
+    struct staged losses; // one float, which counts the ranks that lost keys
     struct change_list change_list;
     struct graph *graphs[MAX_GRAPH_ROWS + 1]; // by their rows
     uint32_t most_graph_rows;
@@ -49,24 +40,12 @@ static kvf_status stage(const struct model *model, uint64_t size_bytes, struct s
     return model_allocate(model, size_bytes, &staged->device);
 }
 
-static struct sections place_sections(uint32_t rows, uint32_t sequences, uint32_t draws)
-{
-    struct sections at;
-    at.sequences = round_up(rows * sizeof(struct batch_row), SECTION_ALIGNMENT);
-    at.draws =
-        at.sequences + round_up(sequences * sizeof(struct batch_sequence), SECTION_ALIGNMENT);
-    at.draw_rows = at.draws + round_up(draws * sizeof(struct draw), SECTION_ALIGNMENT);
-    at.blocks = at.draw_rows + round_up(draws * sizeof(uint32_t), SECTION_ALIGNMENT);
-    return at;
-}
-
 static kvf_status allocate(struct runner *runner, const struct device_params *limits,
                            uint32_t max_model_len)
 {
     const struct model *model = runner->model;
-    struct sections at = place_sections(limits->max_rows, limits->max_sequences, limits->max_draws);
-    uint64_t table_bytes = divide_up(max_model_len, model->block_tokens) * sizeof(int32_t);
-    TRY(stage(model, at.blocks + limits->max_sequences * table_bytes, &runner->input));
+    TRY(stage(model, input_most_bytes(&model->cache.shape, limits, max_model_len), &runner->input));
+    TRY(stage(model, sizeof(float), &runner->losses));
     TRY(stage(model, limits->vocabulary_size * sizeof(struct logit_change), &runner->changes));
     TRY(stage(model, limits->max_draws * sizeof(struct drawn), &runner->drawn));
     runner->change_list.places = calloc(limits->vocabulary_size, sizeof(uint32_t));
@@ -103,87 +82,9 @@ void runner_close(struct runner *runner)
 
 // ---- A step's input ----
 
-struct packer {
-    struct batch batch; // its counts
-    struct sections at;
-    char *host;
-    uint32_t draw_places;
-    uint32_t block_count;
-};
-
 void *runner_input(const struct runner *runner, uint32_t mark)
 {
     return runner->input.host[mark];
-}
-
-static struct packer start_packing(const struct runner *runner, uint32_t mark, uint32_t rows,
-                                   uint32_t sequences, uint32_t draws)
-{
-    return (struct packer){
-        .at = place_sections(rows, sequences, draws),
-        .host = runner_input(runner, mark),
-        .draw_places = draws,
-    };
-}
-
-// Returns the sequence's rows, for the caller to fill.
-static struct batch_row *add_sequence(struct packer *packer, uint32_t row_count,
-                                      uint32_t token_count)
-{
-    struct batch *batch = &packer->batch;
-    struct batch_sequence *sequences = (void *)(packer->host + packer->at.sequences);
-    struct batch_row *rows = (struct batch_row *)packer->host + batch->row_count;
-    sequences[batch->sequence_count++] = (struct batch_sequence){
-        batch->row_count, row_count, token_count, (int32_t)packer->block_count};
-    batch->row_count += row_count;
-    batch->single_count += row_count == 1;
-    batch->most_rows = MAX(batch->most_rows, row_count);
-    return rows;
-}
-
-static void pack_work(struct runner *runner, struct packer *packer, const struct work *work)
-{
-    const struct sequence *sequence = work->sequence;
-    uint32_t block_tokens = sequence->block_tokens;
-    uint32_t end = work->first_token + work->row_count;
-    struct batch_row *rows = add_sequence(packer, work->row_count, end);
-    for (uint32_t at = work->first_token; at < end; at++) {
-        *rows++ = (struct batch_row){
-            work->input_draw == NO_DRAW ? (int32_t)sequence->tokens[at] : -1 - work->input_draw,
-            at,
-            (int32_t)(sequence->blocks[at / block_tokens] * block_tokens + at % block_tokens),
-        };
-    }
-    uint32_t block_count = (uint32_t)divide_up(end, block_tokens);
-    int32_t *blocks = (void *)(packer->host + packer->at.blocks);
-    memcpy(blocks + packer->block_count, sequence->blocks, block_count * sizeof *blocks);
-    packer->block_count += block_count;
-
-    struct draw *draws = (void *)(packer->host + packer->at.draws);
-    uint32_t *draw_rows = (void *)(packer->host + packer->at.draw_rows);
-    for (uint32_t i = 0; i < work->draw_count; i++) {
-        uint32_t from_end = work->draw_count - 1 - i;
-        draws[work->first_draw + i] = draw_for(sequence, end - from_end, &runner->change_list);
-        draw_rows[work->first_draw + i] = packer->batch.row_count - 1 - from_end;
-    }
-}
-
-static void pad(struct packer *packer, uint32_t row_count)
-{
-    while (packer->batch.row_count < row_count) {
-        *add_sequence(packer, 1, 0) = (struct batch_row){.slot = NO_SLOT};
-    }
-}
-
-static struct packed_step end_packing(const struct packer *packer, uint32_t draw_count,
-                                      bool has_graph)
-{
-    return (struct packed_step){packer->batch,
-                                draw_count,
-                                packer->draw_places,
-                                packer->at.blocks + packer->block_count * sizeof(int32_t),
-                                0,
-                                has_graph};
 }
 
 // The memory that it outgrows stays with the device, so it grows by doubling.
@@ -213,41 +114,38 @@ static uint32_t graph_rows(const struct runner *runner, uint32_t row_count)
 kvf_status runner_pack(struct runner *runner, const struct schedule *step, uint32_t mark,
                        struct packed_step *packed)
 {
-    bool has_graph = !step->overlapping && step->row_count == step->work_count &&
+    bool is_streaming = step->streaming && step->streaming->far_count > 0;
+    bool has_graph = !step->overlapping && !is_streaming && step->row_count == step->work_count &&
                      step->row_count <= runner->most_graph_rows;
-    uint32_t rows = has_graph ? graph_rows(runner, step->row_count) : step->row_count;
-    struct packer packer = start_packing(runner, mark, rows, has_graph ? rows : step->work_count,
-                                         has_graph ? rows : step->draw_count);
     buffer_clear(&runner->change_list.changes);
-    for (int singles = 1; singles >= 0; singles--) {
-        for (uint32_t i = 0; i < step->work_count; i++) {
-            if ((step->works[i].row_count == 1) == singles) {
-                pack_work(runner, &packer, &step->works[i]);
-            }
-        }
-    }
-    pad(&packer, rows);
-    *packed = end_packing(&packer, step->draw_count, has_graph);
+    *packed = input_pack(&runner->model->cache.shape, step,
+                         has_graph ? graph_rows(runner, step->row_count) : 0, &runner->change_list,
+                         runner_input(runner, mark));
     return upload_changes(runner, mark);
 }
 
 // ---- Running ----
 
-static struct sections sections_of(const struct packed_step *step)
+static void forward(const struct runner *runner, const struct packed_step *step,
+                    struct kv_sources sources)
 {
-    return place_sections(step->batch.row_count, step->batch.sequence_count, step->draw_places);
+    struct pass pass = {.previous = (const struct drawn *)runner->drawn.device,
+                        .far = &step->far,
+                        .sources = sources};
+    input_batches(&runner->model->cache.shape, step, runner->input.device, pass.batches);
+    model_forward(runner->model, &pass);
 }
 
-static void forward(const struct runner *runner, const struct packed_step *step,
-                    struct layer_gate gate)
+static void count_losses(const struct runner *runner, const struct far_keys *far, uint32_t mark)
 {
-    const char *input = runner->input.device;
-    struct batch batch = step->batch;
-    batch.rows = (const void *)input;
-    batch.sequences = (const void *)(input + sections_of(step).sequences);
-    batch.blocks = (const void *)(input + sections_of(step).blocks);
-    model_forward(runner->model,
-                  &(struct pass){batch, (const struct drawn *)runner->drawn.device, gate});
+    const struct model *model = runner->model;
+    float *losses = (void *)runner->losses.host[mark];
+    *losses = far->end && !far->end(far->context) ? 1 : 0;
+    if (far->end && model->collective) {
+        model->ops->upload(model->device, runner->losses.device, losses, sizeof *losses);
+        model_with_all_ranks(model, COLLECTIVE_SUM, DTYPE_FLOAT32, runner->losses.device, 1);
+        model->ops->download(model->device, losses, runner->losses.device, sizeof *losses);
+    }
 }
 
 // One rank draws for all, so that they cannot come to differ.
@@ -255,7 +153,7 @@ static void draw_tokens(const struct runner *runner, const struct packed_step *s
 {
     const struct model *model = runner->model;
     const char *input = runner->input.device;
-    struct sections at = sections_of(step);
+    struct sections at = input_sections(&model->cache.shape, step);
     struct drawn *drawn = (void *)runner->drawn.device;
     model_find_logits(model, (const void *)(input + at.draw_rows), step->draw_count);
     if (model->share.rank == 0) {
@@ -268,7 +166,7 @@ static void draw_tokens(const struct runner *runner, const struct packed_step *s
 }
 
 void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark,
-                   struct layer_gate gate)
+                   struct kv_sources sources)
 {
     const struct model *model = runner->model;
     model->ops->upload(model->device, runner->input.device, runner_input(runner, mark),
@@ -276,8 +174,9 @@ void runner_launch(const struct runner *runner, const struct packed_step *step, 
     if (step->has_graph) {
         model->ops->graph_launch(model->device, runner->graphs[step->batch.row_count]);
     } else {
-        forward(runner, step, gate);
+        forward(runner, step, sources);
     }
+    count_losses(runner, &sources.far, mark);
     if (step->draw_count > 0) {
         draw_tokens(runner, step, mark);
     }
@@ -291,13 +190,16 @@ kvf_status runner_wait(struct runner *runner, uint32_t mark, const struct drawn 
     return model_explain(model, model->ops->wait(model->device, mark), "run the model");
 }
 
+bool runner_lost_keys(const struct runner *runner, uint32_t mark)
+{
+    return *(const float *)runner->losses.host[mark] > 0;
+}
+
 // ---- Warming up ----
 
-static kvf_status run_on_nothing(struct runner *runner, const struct packer *packer)
+static kvf_status run_on_nothing(struct runner *runner, const struct packed_step *step)
 {
-    struct packed_step step = end_packing(packer, packer->batch.sequence_count, false);
-    memset(packer->host + packer->at.draws, 0, step.input_bytes - packer->at.draws);
-    runner_launch(runner, &step, 0, (struct layer_gate){0});
+    runner_launch(runner, step, 0, (struct kv_sources){0});
     const struct drawn *drawn = NULL;
     return runner_wait(runner, 0, &drawn);
 }
@@ -305,31 +207,25 @@ static kvf_status run_on_nothing(struct runner *runner, const struct packer *pac
 static kvf_status warm_up_singles(struct runner *runner, uint32_t row_count)
 {
     const struct model *model = runner->model;
-    struct packer packer = start_packing(runner, 0, row_count, row_count, row_count);
-    pad(&packer, row_count);
-    TRY(run_on_nothing(runner, &packer));
+    struct packed_step step =
+        input_pack_padding(&model->cache.shape, row_count, runner_input(runner, 0));
+    TRY(run_on_nothing(runner, &step));
     if (!model->ops->graph_begin) {
         return KVF_OK;
     }
-    struct packed_step step = end_packing(&packer, 0, false);
     model->ops->graph_begin(model->device);
-    forward(runner, &step, (struct layer_gate){0});
+    forward(runner, &step, (struct kv_sources){0});
     return model_explain(model, model->ops->graph_end(model->device, &runner->graphs[row_count]),
                          "record a graph");
 }
 
-// It writes no KV, and attends to whatever the first block holds.
 static kvf_status warm_up_prefill(struct runner *runner, struct costs *costs)
 {
     uint32_t row_count = runner->longest_prefill;
-    struct packer packer = start_packing(runner, 0, row_count, 1, 1);
-    struct batch_row *rows = add_sequence(&packer, row_count, row_count);
-    for (uint32_t i = 0; i < row_count; i++) {
-        rows[i] = (struct batch_row){0, i, NO_SLOT};
-    }
-    packer.block_count = (uint32_t)divide_up(row_count, runner->model->block_tokens);
+    struct packed_step step =
+        input_pack_prompt(&runner->model->cache.shape, row_count, runner_input(runner, 0));
     uint64_t start_ns = clock_now_ns();
-    TRY(run_on_nothing(runner, &packer));
+    TRY(run_on_nothing(runner, &step));
     if (costs) {
         costs_note_prefill(costs, row_count, clock_now_ns() - start_ns);
     }

@@ -2,20 +2,10 @@
 #ifndef KVFERRY_ENGINE_MODEL_RUNNER_H
 #define KVFERRY_ENGINE_MODEL_RUNNER_H
 
-#include "engine/model/pass.h"
+#include "engine/model/input.h"
 #include "engine/scheduler/costs.h"
 
 struct runner;
-
-// A step as every rank runs it: this, and `input_bytes` of input.
-struct packed_step {
-    struct batch batch; // its counts
-    uint32_t draw_count;
-    uint32_t draw_places; // that the input has room for
-    uint64_t input_bytes;
-    uint64_t load_id; // of the joint transfer whose layers it awaits, or 0
-    bool has_graph;
-};
 
 // Takes the device memory that steps need, but for the pages.
 kvf_status runner_open(const struct model *model, const struct device_params *limits,
@@ -33,9 +23,12 @@ kvf_status runner_pack(struct runner *runner, const struct schedule *step, uint3
 
 // Queues the step.
 void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark,
-                   struct layer_gate gate);
+                   struct kv_sources sources);
 
 // Only rank 0 gets the draws.
 kvf_status runner_wait(struct runner *runner, uint32_t mark, const struct drawn **drawn);
+
+// Once it has been waited for: whether any rank lacked far keys of that step.
+bool runner_lost_keys(const struct runner *runner, uint32_t mark);
 
 #endif

@@ -14,9 +14,11 @@ kvf_status blocks_open(struct block_pool *pool, uint32_t block_count)
         .free_count = block_count,
     };
     TRY(pool->blocks && pool->buckets ? KVF_OK : FAIL_NO_MEMORY());
-    TAILQ_INIT(&pool->free_list);
+    for (size_t i = 0; i < BLOCK_WORTHS; i++) {
+        TAILQ_INIT(&pool->free_lists[i]);
+    }
     for (uint32_t i = 0; i < block_count; i++) {
-        TAILQ_INSERT_TAIL(&pool->free_list, &pool->blocks[i], link);
+        TAILQ_INSERT_TAIL(&pool->free_lists[BLOCK_EMPTY], &pool->blocks[i], link);
     }
     return KVF_OK;
 }
@@ -34,7 +36,10 @@ static struct block_bucket *bucket_of(const struct block_pool *pool, const kvf_d
 
 int32_t blocks_take(struct block_pool *pool)
 {
-    struct block *block = TAILQ_FIRST(&pool->free_list);
+    struct block *block = NULL;
+    for (size_t i = 0; i < BLOCK_WORTHS && !block; i++) {
+        block = TAILQ_FIRST(&pool->free_lists[i]);
+    }
     ASSERT(block);
     if (block->has_key) {
         LIST_REMOVE(block, bucket_link);
@@ -71,22 +76,23 @@ void blocks_share(struct block_pool *pool, int32_t index)
 {
     struct block *block = &pool->blocks[index];
     if (block->user_count++ == 0) {
-        TAILQ_REMOVE(&pool->free_list, block, link);
+        TAILQ_REMOVE(&pool->free_lists[block->worth], block, link);
         pool->free_count--;
     }
 }
 
-void blocks_release(struct block_pool *pool, int32_t index)
+void blocks_release(struct block_pool *pool, int32_t index, enum block_worth worth)
 {
     struct block *block = &pool->blocks[index];
     ASSERT(block->user_count > 0);
     if (--block->user_count > 0) {
         return;
     }
+    block->worth = (uint8_t)(block->has_key ? worth : BLOCK_EMPTY);
     if (block->has_key) {
-        TAILQ_INSERT_TAIL(&pool->free_list, block, link);
+        TAILQ_INSERT_TAIL(&pool->free_lists[worth], block, link);
     } else {
-        TAILQ_INSERT_HEAD(&pool->free_list, block, link);
+        TAILQ_INSERT_HEAD(&pool->free_lists[BLOCK_EMPTY], block, link);
     }
     pool->free_count++;
 }

@@ -39,7 +39,7 @@ void costs_note_step(struct costs *costs, const struct schedule *step, uint64_t 
         total += work_of(costs, work->first_token, work->first_token + work->row_count);
         most_rows = MAX(most_rows, work->row_count);
     }
-    if (most_rows >= LEAST_PREFILL_ROWS && !step->overlapping) {
+    if (most_rows >= LEAST_PREFILL_ROWS && !step->overlapping && !step->streaming) {
         note(costs, total, took_ns);
     }
 }

@@ -3,7 +3,9 @@
 
 kvf_status scheduler_open(struct scheduler *scheduler, const struct scheduler_params *params)
 {
-    *scheduler = (struct scheduler){.params = *params};
+    *scheduler = (struct scheduler){.params = *params,
+                                    .resident_tokens =
+                                        shape_resident_tokens(params->shape, params->block_count)};
     TAILQ_INIT(&scheduler->waiting);
     TAILQ_INIT(&scheduler->active);
     return blocks_open(&scheduler->pool, params->block_count);
@@ -53,6 +55,9 @@ static void dequeue(struct scheduler *scheduler, struct sequence *sequence)
         TAILQ_REMOVE(&scheduler->active, sequence, link);
         scheduler->active_count--;
         scheduler->leaving_count++;
+        if (scheduler->long_sequence == sequence) {
+            scheduler->long_sequence = NULL;
+        }
     } else {
         TAILQ_REMOVE(&scheduler->waiting, sequence, link);
         scheduler->waiting_count--;
@@ -68,21 +73,29 @@ static void save_progress(struct scheduler *scheduler, struct sequence *sequence
     bool is_leaving = sequence->state == SEQUENCE_ENDED ||
                       (sequence->state == SEQUENCE_WAITING && sequence->step_count == 0);
     if (!is_leaving && end != sequence->prompt_count) {
-        end -= end % scheduler->params.chunk_tokens;
+        end -= end % sequence->shape->chunk_tokens;
     }
-    if (is_leaving) {
-        sequence->saved_count = MIN(sequence->saved_count, sequence->gap_token);
+    if (is_leaving || sequence->is_long) {
+        sequence->saved_count =
+            MAX(MIN(sequence->saved_count, sequence->gap_token), sequence->far_count);
         sequence->gap_token = NO_GAP;
     }
-    if (hooks->save && end > sequence->saved_count) {
-        sequence->transfer_count += hooks->save(hooks->context, sequence, end);
-        sequence->saved_count = end;
+    if (!hooks->save || end <= sequence->saved_count) {
+        return;
     }
+    if (hooks->save(hooks->context, sequence, end)) {
+        sequence->transfer_count++;
+        sequence->save_counts[sequence->saved_count / sequence->shape->chunk_tokens]++;
+    }
+    sequence->saved_count = end;
 }
 
 void scheduler_settle(struct scheduler *scheduler, struct sequence *sequence)
 {
     save_progress(scheduler, sequence);
+    if (is_active(sequence)) {
+        sequence_slide(sequence, &scheduler->pool);
+    }
     if (is_active(sequence) || sequence->step_count > 0 || sequence->transfer_count > 0) {
         return;
     }
@@ -105,8 +118,10 @@ void scheduler_emit(struct scheduler *scheduler, struct sequence *sequence,
 
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
 {
-    ASSERT(divide_up(sequence->most_count, sequence->block_tokens) <= scheduler->pool.block_count);
-    sequence->priority = scheduler->params.ignores_priority ? 0 : sequence->priority;
+    const struct scheduler_params *params = &scheduler->params;
+    ASSERT(sequence->most_count <= scheduler->resident_tokens ||
+           (params->hooks.save && params->block_count >= shape_least_blocks(params->shape)));
+    sequence->priority = params->ignores_priority ? 0 : sequence->priority;
     sequence->arrival = scheduler->arrivals++;
     enqueue(scheduler, sequence, SEQUENCE_WAITING);
 }
@@ -131,22 +146,38 @@ void scheduler_abort_all(struct scheduler *scheduler, enum finish finish)
 
 // ---- Admission and preemption ----
 
-bool scheduler_make_room(struct scheduler *scheduler, struct sequence *victim)
+void scheduler_send_back(struct scheduler *scheduler, struct sequence *sequence)
 {
-    scheduler->is_starved |= scheduler->leaving_count > 0;
-    if (!victim || scheduler->leaving_count > 0 ||
-        (victim->state != SEQUENCE_RUNNING && !victim->is_held)) {
+    dequeue(scheduler, sequence);
+    enqueue(scheduler, sequence, SEQUENCE_WAITING);
+}
+
+static bool blocks_are_coming(const struct scheduler *scheduler)
+{
+    const struct sequence *each = TAILQ_FIRST(&scheduler->active);
+    while (each && !sequence_lags(each)) {
+        each = TAILQ_NEXT(each, link);
+    }
+    return each || scheduler->leaving_count > 0;
+}
+
+// Preempts the victim, if there is one, unless blocks are on their way back already. Returns
+// whether anything has changed for the caller, who may ask again.
+static bool make_room(struct scheduler *scheduler, struct sequence *victim)
+{
+    bool are_coming = blocks_are_coming(scheduler);
+    scheduler->is_starved |= are_coming;
+    if (!victim || are_coming || (victim->state != SEQUENCE_RUNNING && !victim->is_held)) {
         return false;
     }
     scheduler->counts.preemptions++;
-    dequeue(scheduler, victim);
-    enqueue(scheduler, victim, SEQUENCE_WAITING);
+    scheduler_send_back(scheduler, victim);
     scheduler_settle(scheduler, victim);
     return true;
 }
 
 // A sequence that is held waits for another engine, so it goes first whatever its rank.
-struct sequence *scheduler_victim_for(const struct scheduler *scheduler, struct sequence *needy)
+static struct sequence *victim_for(const struct scheduler *scheduler, struct sequence *needy)
 {
     struct sequence *each;
     TAILQ_FOREACH_REVERSE(each, &scheduler->active, sequence_queue, link)
@@ -158,12 +189,34 @@ struct sequence *scheduler_victim_for(const struct scheduler *scheduler, struct 
     return TAILQ_NEXT(needy, link) ? TAILQ_LAST(&scheduler->active, sequence_queue) : NULL;
 }
 
-// A spare block for each active sequence keeps a newcomer from being preempted at once.
+bool scheduler_find_block(struct scheduler *scheduler, struct sequence *needy)
+{
+    uint32_t token = needy->planned_count;
+    while (sequence_grow(needy, &scheduler->pool, token, token + 1, 0) == token) {
+        if (!long_spill(scheduler) &&
+            (long_will_spill(scheduler) || !make_room(scheduler, victim_for(scheduler, needy)))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+uint32_t scheduler_spare_blocks(const struct scheduler *scheduler)
+{
+    return scheduler->active_count * scheduler->params.shape->table_count;
+}
+
+// The spare blocks keep a newcomer from being preempted at once.
 static bool has_room(struct scheduler *scheduler, struct sequence *sequence)
 {
-    return scheduler->active_count < scheduler->params.max_sequences &&
-           sequence_blocks_wanted(sequence, &scheduler->pool) + scheduler->active_count <=
-               scheduler->pool.free_count;
+    if (scheduler->active_count == scheduler->params.max_sequences) {
+        return false;
+    }
+    sequence->is_long = long_is_due(scheduler, sequence);
+    uint32_t wanted =
+        sequence_blocks_wanted(sequence, &scheduler->pool) + scheduler_spare_blocks(scheduler);
+    return scheduler->long_sequence ? !sequence->is_long && long_leaves_room(scheduler, wanted)
+                                    : wanted <= scheduler->pool.free_count;
 }
 
 // Asks the tiers for its KV, unless another sequence is loading the same. Returns its next state.
@@ -187,8 +240,11 @@ static void activate(struct scheduler *scheduler, struct sequence *sequence)
         sequence->cached = (struct cached_tokens){0};
     }
     sequence_share_prefix(sequence, &scheduler->pool);
-    sequence_grow(sequence, &scheduler->pool, sequence->token_count);
+    sequence_stock(sequence, &scheduler->pool);
     dequeue(scheduler, sequence);
+    if (sequence->is_long) {
+        long_begin(scheduler, sequence);
+    }
     enqueue(scheduler, sequence, seek_kv(scheduler, sequence));
 }
 
@@ -198,15 +254,24 @@ static void advance_followers(struct scheduler *scheduler)
     TAILQ_FOREACH(sequence, &scheduler->active, link) {
         if (sequence->state == SEQUENCE_FOLLOWING && !sequence->is_held) {
             sequence_share_prefix(sequence, &scheduler->pool);
+            sequence_stock(sequence, &scheduler->pool);
             sequence->state = seek_kv(scheduler, sequence);
         }
     }
 }
 
+// Others pass a long sequence that waits for the active one to end.
+static bool must_stand_by(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    const struct sequence *active = scheduler->long_sequence;
+    return sequence->is_held ||
+           (active && long_is_due(scheduler, sequence) && sequence->priority >= active->priority);
+}
+
 static struct sequence *next_to_admit(const struct scheduler *scheduler)
 {
     struct sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
-    while (sequence && sequence->is_held) {
+    while (sequence && must_stand_by(scheduler, sequence)) {
         sequence = TAILQ_NEXT(sequence, link);
     }
     return sequence;
@@ -222,17 +287,26 @@ void scheduler_admit(struct scheduler *scheduler)
             activate(scheduler, next);
             continue;
         }
-        struct sequence *worst = TAILQ_LAST(&scheduler->active, sequence_queue);
+        struct sequence *worst = scheduler->long_sequence && long_is_due(scheduler, next)
+                                     ? scheduler->long_sequence
+                                     : TAILQ_LAST(&scheduler->active, sequence_queue);
         bool may_preempt = worst && next->priority < worst->priority;
         bool lacks_place = scheduler->active_count == scheduler->params.max_sequences;
-        if ((lacks_place && !may_preempt) ||
-            !scheduler_make_room(scheduler, may_preempt ? worst : NULL)) {
+        if ((lacks_place && !may_preempt) || !make_room(scheduler, may_preempt ? worst : NULL)) {
             return;
         }
     }
 }
 
 // ---- News from the tiers ----
+
+bool scheduler_place_load(struct scheduler *scheduler, struct sequence *sequence,
+                          uint32_t end_token)
+{
+    ASSERT(sequence->state == SEQUENCE_RESTORING);
+    return sequence_place_load(sequence, &scheduler->pool, end_token,
+                               scheduler_spare_blocks(scheduler) - sequence->shape->table_count);
+}
 
 void scheduler_expect_layers(struct sequence *sequence, uint32_t end_token)
 {
@@ -242,7 +316,8 @@ void scheduler_expect_layers(struct sequence *sequence, uint32_t end_token)
 
 void scheduler_expect_back(struct sequence *sequence, uint32_t first_token, uint32_t end_token)
 {
-    ASSERT(sequence->state == SEQUENCE_RESTORING && first_token % sequence->block_tokens == 0);
+    ASSERT(sequence->state == SEQUENCE_RESTORING &&
+           first_token % sequence->shape->block_tokens == 0);
     sequence->coming = (struct coming){COMING_BACK, first_token, end_token};
     sequence->saved_count = first_token;
     sequence->state = SEQUENCE_RUNNING;
@@ -265,6 +340,12 @@ void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
     }
     sequence->planned_count += is_back ? 0 : loaded;
     sequence->saved_count = restored.held_count;
+    if (sequence->is_long) {
+        sequence->computed_count = sequence->planned_count; // so that it can be saved and spilled
+    }
+    if (loaded == 0 && sequence_has_gaps(sequence)) {
+        sequence_undo_load(sequence, &scheduler->pool);
+    }
     sequence_publish(sequence, &scheduler->pool);
     if (sequence->state == SEQUENCE_RESTORING) {
         sequence->state = restored.expects_more ? SEQUENCE_FOLLOWING : SEQUENCE_RUNNING;
@@ -279,6 +360,7 @@ void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, uin
     if (status != KVF_OK && status != KVF_PURGED && is_active(sequence)) {
         sequence->gap_token = MIN(sequence->gap_token, first_token);
     }
+    sequence->save_counts[first_token / sequence->shape->chunk_tokens]--;
     sequence->transfer_count--;
     scheduler_settle(scheduler, sequence);
 }

@@ -5,7 +5,7 @@
 #ifndef KVFERRY_ENGINE_SCHEDULER_SCHEDULER_H
 #define KVFERRY_ENGINE_SCHEDULER_SCHEDULER_H
 
-#include "engine/scheduler/sequence.h"
+#include "engine/scheduler/placement.h"
 
 // None of these may call the scheduler. Without tiers, `restore` and `save` are NULL; each returns
 // whether it began, and is then answered once, when nothing can touch the blocks any more.
@@ -27,12 +27,13 @@ struct scheduler_hooks {
 };
 
 struct scheduler_params {
+    const struct cache_shape *shape;
     uint32_t block_count;
     uint32_t max_sequences;
     uint32_t max_rows;
+    uint32_t max_long_rows;  // of a sequence that is longer than the pool
     uint32_t max_drafts;     // for a sequence in a step
     uint32_t max_recomputes; // of prompts that were handed over without their KV, at a time
-    uint32_t chunk_tokens;
     bool ignores_priority;
     struct scheduler_hooks hooks;
 };
@@ -56,6 +57,11 @@ struct schedule {
     // Its load is still going, so each layer must wait for it. Call scheduler_restored when the
     // step is over, and then scheduler_complete.
     struct sequence *overlapping;
+
+    // It is longer than the pool, and its first far_count keys must be streamed to each full layer.
+    // Set `lost_keys` before scheduler_complete if any did not come.
+    struct sequence *streaming;
+    bool lost_keys;
 };
 
 struct scheduler_counts {
@@ -72,6 +78,8 @@ struct scheduler_counts {
     uint64_t preemptions;
     uint64_t resumed_tokens; // restored from the tiers after a preemption
     uint64_t overlapping_steps;
+    uint64_t streamed_tokens; // over all steps
+    uint64_t lost_streams;
 };
 
 TAILQ_HEAD(sequence_queue, sequence);
@@ -83,8 +91,11 @@ struct scheduler {
     struct sequence_queue active;
     uint32_t waiting_count;
     uint32_t active_count;
-    uint32_t leaving_count; // preempted or ended, and still holding blocks
-    bool is_starved;        // this round, a sequence waited for the blocks of those
+    uint32_t leaving_count;         // preempted or ended, and still holding blocks
+    bool is_starved;                // this round, a sequence waited for blocks that saves may hold
+    uint32_t resident_tokens;       // a sequence with more is long
+    struct sequence *long_sequence; // the active one, or NULL
+    bool long_yields; // the caller sets it: its slow steps run only if there is no other work
     uint64_t arrivals;
     struct scheduler_counts counts;
 };
@@ -92,7 +103,8 @@ struct scheduler {
 kvf_status scheduler_open(struct scheduler *scheduler, const struct scheduler_params *params);
 void scheduler_close(struct scheduler *scheduler);
 
-// All the tokens that it may come to have must fit in the pool.
+// All the tokens that it may come to have must fit in the pool, unless there are tiers and the pool
+// has shape_least_blocks.
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
 
 // Does nothing to one that has ended.
@@ -115,12 +127,18 @@ void scheduler_complete(struct scheduler *scheduler, const struct schedule *step
 // Whether no sequence has anything to compute.
 bool scheduler_is_idle(const struct scheduler *scheduler);
 
-// Of a sequence that is RESTORING. Its load brings all up to `end_token`, or nothing, layer by
-// layer.
+// Before any load into a RESTORING sequence that has gaps. It must bring all up to `end_token` or
+// count as nothing, and begins at planned_count or far_count, whichever is later. Fails for lack of
+// blocks.
+bool scheduler_place_load(struct scheduler *scheduler, struct sequence *sequence,
+                          uint32_t end_token);
+
+// Of a sequence that is RESTORING and not long. Its load brings all up to `end_token`, or nothing,
+// layer by layer.
 void scheduler_expect_layers(struct sequence *sequence, uint32_t end_token);
 
-// Likewise. Its load brings only those tokens, which begin with a block, and it computes the ones
-// before meanwhile.
+// Likewise, if it has no gaps. Its load brings only those tokens, which begin with a block, and it
+// computes the ones before meanwhile.
 void scheduler_expect_back(struct sequence *sequence, uint32_t first_token, uint32_t end_token);
 
 struct restored {
@@ -134,8 +152,8 @@ struct restored {
 void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
                         struct restored restored);
 
-// A gap would end every hit, so what failed is offered once more when the sequence leaves. Not so
-// what a purge overtook.
+// A gap would end every hit, so what failed is offered once more when the sequence leaves, and by a
+// long one at once. Not so what a purge overtook.
 void scheduler_saved(struct scheduler *scheduler, struct sequence *sequence, uint32_t first_token,
                      kvf_status status);
 

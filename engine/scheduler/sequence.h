@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 #include "engine/scheduler/blocks.h"
+#include "engine/scheduler/shape.h"
 
 enum sequence_state {
     SEQUENCE_WAITING,   // new or preempted
@@ -44,7 +45,8 @@ struct sequence {
     uint32_t prompt_count;
     uint32_t least_count; // of tokens, the prompt's included, before a stop token may come
     uint32_t most_count;
-    uint32_t block_tokens;
+    const struct cache_shape *shape;
+    uint32_t table_entries;
     int32_t priority;
     bool is_handed_over; // its prompt was for another engine to compute
 
@@ -63,20 +65,27 @@ struct sequence {
     struct coming coming;
     struct cached_tokens cached;
 
-    int32_t *blocks;
-    uint32_t block_count;
-    uint32_t published_count; // of its blocks
-    kvf_digest *keys;         // the chain's root, and then one for each full block
+    bool is_long;       // than the pool
+    uint32_t far_count; // tokens whose KV in full tables only the tiers have
+    uint32_t lost_at;   // the furthest that it had got when a step lost those
+    uint32_t loss_count;
+
+    int32_t *blocks;      // see sequence_table
+    uint32_t block_count; // entries in each table; 0 unless it is active or leaving
+    uint32_t first_blocks[MAX_BLOCK_TABLES]; // no table has a block before these
+    uint32_t published_count;                // of its blocks
+    kvf_digest *keys;                        // the chain's root, and then one for each full block
     uint32_t key_count;
 
     // Its blocks stay its own while any of these can touch them.
     uint32_t step_count;
     uint32_t transfer_count;
+    uint32_t *save_counts; // for each chunk, the saves in flight that begin in it
 };
 
 // `eos` joins the stop tokens, unless the job ignores it. Free it whatever is returned.
 kvf_status sequence_init(struct sequence *sequence, const struct job_params *params,
-                         const uint32_t *eos, uint32_t eos_count, uint32_t block_tokens);
+                         const uint32_t *eos, uint32_t eos_count, const struct cache_shape *shape);
 void sequence_free(struct sequence *sequence);
 
 // Whether a draw depends on which tokens came before, so that they must be known to plan it.
@@ -88,24 +97,12 @@ enum finish sequence_append(struct sequence *sequence, uint32_t token);
 // Guesses up to `most` next tokens from what followed the same words before, and returns how many.
 uint32_t sequence_draft(struct sequence *sequence, uint32_t most);
 
-// How many free blocks a sequence with none would take, shared ones included, for all its tokens.
-uint32_t sequence_blocks_wanted(struct sequence *sequence, const struct block_pool *pool);
+static inline int32_t *sequence_table(const struct sequence *sequence, uint32_t table)
+{
+    return sequence->blocks + (size_t)table * sequence->table_entries;
+}
 
-// Whether it has blocks that could be shared, and the pool holds them all.
-bool sequence_is_in_pool(struct sequence *sequence, const struct block_pool *pool);
-
-// Moves on over the blocks that the pool holds already, short of the last token.
-void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool);
-
-// Whether the next block of each has the same KV, and one could share it.
-bool sequences_go_on_alike(struct sequence *sequence, struct sequence *other);
-
-// Takes blocks until `token_count` tokens fit, or none is free. Returns how many tokens fit.
-uint32_t sequence_grow(struct sequence *sequence, struct block_pool *pool, uint32_t token_count);
-
-// Publishes the full blocks of known tokens, planned ones too: steps run in order, and within a
-// step all KV of a layer is written before any is read.
-void sequence_publish(struct sequence *sequence, struct block_pool *pool);
-void sequence_release(struct sequence *sequence, struct block_pool *pool);
+// The first token that a save in flight may read, or UINT32_MAX.
+uint32_t sequence_first_saving(const struct sequence *sequence);
 
 #endif

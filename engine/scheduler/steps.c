@@ -34,8 +34,8 @@ static uint32_t rows_wanted(const struct sequence *sequence)
                : 0;
 }
 
-static void list_work(struct schedule *step, struct sequence *sequence, uint32_t first_token,
-                      uint32_t row_count, uint32_t draw_count)
+void schedule_list(struct schedule *step, struct sequence *sequence, uint32_t first_token,
+                   uint32_t row_count, uint32_t draw_count)
 {
     step->works[step->work_count++] = (struct work){
         .sequence = sequence,
@@ -53,32 +53,47 @@ static void list_work(struct schedule *step, struct sequence *sequence, uint32_t
 static void add_work(struct scheduler *scheduler, struct schedule *step, struct sequence *sequence,
                      uint32_t row_count, uint32_t draw_count)
 {
-    list_work(step, sequence, sequence->planned_count, row_count, draw_count);
+    schedule_list(step, sequence, sequence->planned_count, row_count, draw_count);
     sequence->awaited_draw = draw_count > 0 ? (int32_t)(step->draw_count - draw_count) : NO_DRAW;
     sequence->planned_count += row_count;
     sequence_publish(sequence, &scheduler->pool);
 }
 
+// Drafts take neither the last rows nor the last blocks, which the others may need.
+uint32_t scheduler_draft(struct scheduler *scheduler, const struct schedule *step,
+                         struct sequence *sequence, uint32_t most)
+{
+    uint32_t rows_left = scheduler->params.max_rows - step->row_count;
+    uint32_t spare_rows = rows_left - MIN(rows_left, scheduler->active_count);
+    most = MIN(most, MIN(scheduler->params.max_drafts, spare_rows));
+    if (most == 0 || sequence_has_penalties(sequence)) {
+        return 0;
+    }
+    uint32_t first = sequence->planned_count + 1;
+    uint32_t end = first + sequence_draft(sequence, most);
+    return sequence_grow(sequence, &scheduler->pool, first, end,
+                         scheduler_spare_blocks(scheduler)) -
+           first;
+}
+
+// One that outgrows the pool waits for its token, and is then long.
 static void plan_decode(struct scheduler *scheduler, struct schedule *step,
                         struct sequence *sequence)
 {
-    uint32_t end = sequence->planned_count + 1;
-    while (sequence_grow(sequence, &scheduler->pool, end) < end) {
-        if (!scheduler_make_room(scheduler, scheduler_victim_for(scheduler, sequence))) {
-            return;
-        }
+    if (sequence->planned_count < scheduler->resident_tokens &&
+        scheduler_find_block(scheduler, sequence)) {
+        uint32_t drafts = scheduler_draft(scheduler, step, sequence, UINT32_MAX);
+        add_work(scheduler, step, sequence, 1 + drafts, 1 + drafts);
     }
-    // Drafts take neither the last rows nor the last blocks, which the others may need.
-    uint32_t rows_left = scheduler->params.max_rows - step->row_count;
-    uint32_t spare_rows = rows_left - MIN(rows_left, scheduler->active_count);
-    uint32_t most = MIN(scheduler->params.max_drafts, spare_rows);
-    uint32_t drafts = 0;
-    if (most > 0 && !sequence_has_penalties(sequence) &&
-        scheduler->pool.free_count >= scheduler->active_count) {
-        drafts =
-            sequence_grow(sequence, &scheduler->pool, end + sequence_draft(sequence, most)) - end;
-    }
-    add_work(scheduler, step, sequence, 1 + drafts, 1 + drafts);
+}
+
+// How many of those rows it has blocks for. Only sliding tables can lack any.
+static uint32_t rows_that_fit(struct scheduler *scheduler, const struct schedule *step,
+                              struct sequence *sequence, uint32_t first_token, uint32_t row_count)
+{
+    uint32_t end = first_token + MIN(row_count, scheduler->params.max_rows - step->row_count);
+    uint32_t spare_count = scheduler_spare_blocks(scheduler) - sequence->shape->table_count;
+    return sequence_grow(sequence, &scheduler->pool, first_token, end, spare_count) - first_token;
 }
 
 // Another sequence may have got further into the same prompt since this one was admitted.
@@ -94,10 +109,11 @@ static void plan_prefill(struct scheduler *scheduler, struct schedule *step,
     uint32_t wanted = rows_wanted(sequence);
     uint32_t allowed =
         coming->stage == COMING_NONE ? wanted : coming->first_token - sequence->planned_count;
-    uint32_t row_count = MIN(allowed, scheduler->params.max_rows - step->row_count);
-    if (row_count > 0) {
-        add_work(scheduler, step, sequence, row_count, row_count == wanted);
+    if (allowed == 0 || !scheduler_find_block(scheduler, sequence)) {
+        return;
     }
+    uint32_t row_count = rows_that_fit(scheduler, step, sequence, sequence->planned_count, allowed);
+    add_work(scheduler, step, sequence, row_count, row_count == wanted);
 }
 
 // Nothing else may build on this work before it has completed, so the sequence does not move on.
@@ -105,8 +121,12 @@ static void plan_overlap(struct scheduler *scheduler, struct schedule *step,
                          struct sequence *sequence)
 {
     uint32_t wanted = sequence->token_count - sequence->coming.end_token;
-    uint32_t row_count = MIN(wanted, scheduler->params.max_rows - step->row_count);
-    list_work(step, sequence, sequence->coming.end_token, row_count, row_count == wanted);
+    uint32_t row_count =
+        rows_that_fit(scheduler, step, sequence, sequence->coming.end_token, wanted);
+    if (row_count == 0) {
+        return;
+    }
+    schedule_list(step, sequence, sequence->coming.end_token, row_count, row_count == wanted);
     sequence->coming.stage = COMING_IN_STEP;
     step->overlapping = sequence;
     scheduler->counts.overlapping_steps++;
@@ -121,28 +141,59 @@ static bool is_prefilling(const struct sequence *sequence)
 static bool is_recomputing(const struct sequence *sequence)
 {
     return sequence->is_handed_over && sequence->token_count == sequence->prompt_count &&
-           sequence->token_count - sequence->planned_count > sequence->block_tokens;
+           sequence->token_count - sequence->planned_count > sequence->shape->block_tokens;
+}
+
+static void promote_the_overgrown(struct scheduler *scheduler)
+{
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->active), *next; sequence;
+         sequence = next) {
+        next = TAILQ_NEXT(sequence, link);
+        if (sequence->is_long || !long_is_due(scheduler, sequence)) {
+            continue;
+        }
+        if (scheduler->long_sequence) {
+            scheduler_send_back(scheduler, sequence);
+        } else {
+            long_begin(scheduler, sequence);
+        }
+        scheduler_settle(scheduler, sequence);
+    }
+}
+
+static void plan_prefills(struct scheduler *scheduler, struct schedule *step)
+{
+    uint32_t recomputes = 0;
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->active);
+         sequence && step->row_count < scheduler->params.max_rows;
+         sequence = TAILQ_NEXT(sequence, link)) {
+        if (sequence->coming.stage == COMING_LAYERS && !step->overlapping) {
+            plan_overlap(scheduler, step, sequence);
+        } else if (sequence->state == SEQUENCE_RUNNING && !sequence->is_long &&
+                   is_prefilling(sequence) &&
+                   (!is_recomputing(sequence) || recomputes++ < scheduler->params.max_recomputes)) {
+            plan_prefill(scheduler, step, sequence);
+        }
+    }
 }
 
 void scheduler_plan(struct scheduler *scheduler, struct schedule *step)
 {
     *step = (struct schedule){.works = step->works};
+    promote_the_overgrown(scheduler);
     struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->active, link) {
-        if (rows_wanted(sequence) == 1 && step->row_count < scheduler->params.max_rows) {
+        if (rows_wanted(sequence) == 1 && !sequence->is_long &&
+            step->row_count < scheduler->params.max_rows) {
             plan_decode(scheduler, step, sequence);
         }
     }
-    uint32_t recomputes = 0;
-    for (sequence = TAILQ_FIRST(&scheduler->active);
-         sequence && step->row_count < scheduler->params.max_rows;
-         sequence = TAILQ_NEXT(sequence, link)) {
-        if (sequence->coming.stage == COMING_LAYERS && !step->overlapping) {
-            plan_overlap(scheduler, step, sequence);
-        } else if (sequence->state == SEQUENCE_RUNNING && is_prefilling(sequence) &&
-                   (!is_recomputing(sequence) || recomputes++ < scheduler->params.max_recomputes)) {
-            plan_prefill(scheduler, step, sequence);
-        }
+    if (!scheduler->long_yields) {
+        long_plan(scheduler, step);
+    }
+    plan_prefills(scheduler, step);
+    if (scheduler->long_yields && step->work_count == 0) {
+        long_plan(scheduler, step);
     }
     scheduler->counts.steps += step->work_count > 0;
     scheduler->counts.rows += step->row_count;
@@ -194,6 +245,12 @@ void scheduler_complete(struct scheduler *scheduler, const struct schedule *step
             ASSERT(sequence->coming.stage == COMING_NONE);
             stands &= sequence->planned_count == work->first_token;
             sequence->planned_count += stands ? work->row_count : 0;
+        }
+        if (sequence == step->streaming && step->lost_keys) {
+            stands = false;
+            long_lose(scheduler, sequence);
+        } else if (sequence == step->streaming && stands) {
+            sequence->planned_count += work->row_count;
         }
         if (stands && work->draw_count == 0) {
             sequence->computed_count = work->first_token + work->row_count;

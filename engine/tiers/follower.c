@@ -49,13 +49,14 @@ static void receive(struct follower *follower, void *bytes, size_t size_bytes)
 static kvf_status start_op(struct follower *follower, const struct order *order, kvf_op **op)
 {
     const uint32_t *tokens = follower->body.data;
-    kvf_block_table table = {(const int32_t *)tokens + order->token_count, order->block_count};
-    const char *salt = (const char *)(table.blocks + table.count);
+    struct block_tables tables = {(const int32_t *)tokens + order->token_count, order->block_count,
+                                  order->block_count};
+    const char *salt = (const char *)(tables.blocks + follower->own.table_count * tables.stride);
     kvf_prompt *prompt = NULL;
     kvf_status status =
         rank_pages_extend(&follower->own, &prompt, salt, tokens, order->token_count);
     if (status == KVF_OK) {
-        status = rank_pages_move(&follower->own, order->move, prompt, table, op);
+        status = rank_pages_move(&follower->own, order->move, prompt, tables, op);
     }
     kvf_prompt_free(prompt);
     return status;
@@ -63,8 +64,8 @@ static kvf_status start_op(struct follower *follower, const struct order *order,
 
 static void start_errand(struct follower *follower, const struct order *order)
 {
-    size_t size_bytes =
-        ((size_t)order->token_count + order->block_count) * sizeof(uint32_t) + order->salt_bytes;
+    size_t entries = (size_t)follower->own.table_count * order->block_count;
+    size_t size_bytes = (order->token_count + entries) * sizeof(uint32_t) + order->salt_bytes;
     buffer_clear(&follower->body);
     struct errand *errand = calloc(1, sizeof *errand);
     if (!errand || !buffer_extend(&follower->body, size_bytes)) {
@@ -164,4 +165,9 @@ static void await_layer(void *load_id, uint32_t layer)
 struct layer_gate follower_gate(uint64_t *load_id)
 {
     return (struct layer_gate){*load_id != 0 ? await_layer : NULL, load_id};
+}
+
+const struct rank_pages *follower_pages(void)
+{
+    return &own_follower.own;
 }

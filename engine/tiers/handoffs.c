@@ -40,11 +40,13 @@ static void drop_handoff(struct handoff_entry *entry)
 }
 
 void handoff_begin(struct handoffs *handoffs, struct handoff_entry *entry,
-                   struct sequence *sequence, kvf_prompt *prompt, const struct block_pool *pool)
+                   struct sequence *sequence, kvf_prompt *prompt, const struct scheduler *scheduler)
 {
     entry->sequence = sequence;
+    entry->loads_once =
+        shape_has_windows(sequence->shape) || sequence->token_count > scheduler->resident_tokens;
     entry->handoff = start(handoffs, &entry->asked, prompt);
-    if (entry->asked.role == HANDOFF_TAKE && sequence_is_in_pool(sequence, pool)) {
+    if (entry->asked.role == HANDOFF_TAKE && sequence_is_in_pool(sequence, &scheduler->pool)) {
         drop_handoff(entry);
     }
     if (entry->handoff) {
@@ -75,7 +77,7 @@ bool handoffs_poll(struct handoffs *handoffs)
         next = LIST_NEXT(entry, held_link);
         kvf_handoff_state state = {.size = sizeof state};
         kvf_status status = kvf_handoff_poll(entry->handoff, &state);
-        if (status == KVF_PENDING && state.tokens == entry->planned_tokens) {
+        if (status == KVF_PENDING && (entry->loads_once || state.tokens == entry->planned_tokens)) {
             continue;
         }
         if (entry->asked.role == HANDOFF_GIVE) {
@@ -129,7 +131,7 @@ void handoff_end_restore(struct handoffs *handoffs, struct handoff_entry *entry,
         hold(handoffs, entry);
         return;
     }
-    bool is_lost = sequence->token_count - end > sequence->block_tokens;
+    bool is_lost = sequence->token_count - end > sequence->shape->block_tokens;
     handoffs->counts[is_lost ? HANDOFF_LOST : HANDOFF_TAKEN]++;
     if (is_lost && log_is_due(&handoffs->complained_ns)) {
         LOG_WARNING("computing %u tokens of a hand-off, since %s; /metrics counts these",

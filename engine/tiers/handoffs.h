@@ -32,6 +32,7 @@ struct handoff_entry {
     struct sequence *sequence;
     LIST_ENTRY(handoff_entry) held_link;
     uint32_t planned_tokens; // that had come by the last restore
+    bool loads_once; // when all has come, since what it needs depends on where the load ends
     bool has_lease;
     bool is_met; // a give has its lease, or its taker has ended that already
 };
@@ -47,7 +48,8 @@ struct handoffs {
 
 // `prompt` may be NULL, for lack of memory.
 void handoff_begin(struct handoffs *handoffs, struct handoff_entry *entry,
-                   struct sequence *sequence, kvf_prompt *prompt, const struct block_pool *pool);
+                   struct sequence *sequence, kvf_prompt *prompt,
+                   const struct scheduler *scheduler);
 
 // Lets go of the sequences that have news, and returns whether there were any.
 bool handoffs_poll(struct handoffs *handoffs);

@@ -21,8 +21,10 @@ static void send_order(struct joints *joints, struct joint *joint, struct move m
     ranks_send(joints->ranks, CHANNEL_TRANSFERS, &order, sizeof order);
     ranks_send(joints->ranks, CHANNEL_TRANSFERS, sequence->tokens,
                order.token_count * sizeof *sequence->tokens);
-    ranks_send(joints->ranks, CHANNEL_TRANSFERS, sequence->blocks,
-               order.block_count * sizeof *sequence->blocks);
+    for (uint32_t table = 0; table < joints->own->table_count; table++) {
+        ranks_send(joints->ranks, CHANNEL_TRANSFERS, sequence_table(sequence, table),
+                   order.block_count * sizeof *sequence->blocks);
+    }
     ranks_send(joints->ranks, CHANNEL_TRANSFERS, salt, order.salt_bytes);
     pthread_mutex_unlock(&joints->lock);
 }
@@ -30,8 +32,8 @@ static void send_order(struct joints *joints, struct joint *joint, struct move m
 kvf_status joint_start(struct joints *joints, struct joint *joint, struct move move,
                        const struct sequence *sequence, kvf_prompt *prompt, const char *salt)
 {
-    kvf_block_table table = {sequence->blocks, sequence->block_count};
-    TRY(rank_pages_move(joints->own, move, prompt, table, &joint->op));
+    struct block_tables tables = {sequence->blocks, sequence->table_entries, sequence->block_count};
+    TRY(rank_pages_move(joints->own, move, prompt, tables, &joint->op));
     joint->outcome.done_token = move.end_token;
     joint->awaited_count = ranks_count(joints->ranks) - 1;
     if (joint->awaited_count > 0) {

@@ -11,13 +11,13 @@
 // How often transfers are polled while there is nothing else to wait for.
 #define TRANSFER_POLL_NS 100000
 
-// On CHANNEL_TRANSFERS, followed by the tokens, the blocks and the salt with its NUL.
+// On CHANNEL_TRANSFERS, followed by the tokens, the tables and the salt with its NUL.
 struct order {
     uint64_t id;
     bool cancels; // the order of that id, and has nothing more
     struct move move;
     uint32_t token_count;
-    uint32_t block_count;
+    uint32_t block_count; // in each table
     uint32_t salt_bytes;
 };
 
@@ -64,5 +64,8 @@ kvf_status follow_transfers(struct ranks *ranks, const struct tiers_params *para
 
 // For a follower's step, which awaits the layers of the load that has this id, unless it is 0.
 struct layer_gate follower_gate(uint64_t *load_id);
+
+// The follower's pages, once it follows transfers.
+const struct rank_pages *follower_pages(void);
 
 #endif

@@ -13,7 +13,9 @@ static uint32_t first_to_load(const struct transfer *transfer, uint32_t first_fa
     if (transfer->loads_all || far_end <= first_far) {
         return first_far;
     }
-    uint32_t multiple = MAX(KVF_MAX_CHUNK_TOKENS, transfer->sequence->block_tokens);
+    // The store vouches for windows only at the match's end, so with those it is all or nothing.
+    const struct cache_shape *shape = transfer->sequence->shape;
+    uint32_t multiple = shape_has_windows(shape) ? match->tokens : shape->chunk_tokens;
     struct far_tokens far = {
         .first_token = first_far,
         .end_token = MIN((uint32_t)round_up(far_end, multiple), match->tokens),
@@ -43,9 +45,9 @@ static void choose_load(struct transfer *transfer)
     uint32_t split = first_to_load(transfer, first_far);
     if (split == first_far) {
         move->is_by_layer = first_far == match->tokens && !transfer->take.is_taken &&
-                            !transfer->entry->lost_its_layers;
+                            !transfer->entry->lost_a_load && !transfer->sequence->is_long;
         transfer->kind = move->is_by_layer ? LOAD_BY_LAYER : LOAD_WHOLE;
-    } else if (first_far > move->first_token) {
+    } else if (first_far > move->first_token && !sequence_has_gaps(transfer->sequence)) {
         move->end_token = move->stored_tokens = first_far;
         transfer->kind = LOAD_RAM_FRONT;
     } else {
@@ -61,10 +63,13 @@ static kvf_status look_up_and_load(struct tiers *tiers, struct transfer *transfe
     kvf_lookup_params params = KVF_INIT(kvf_lookup_params, .spare_tokens = 1,
                                         .flags = transfer->take.is_local ? KVF_LOOKUP_LOCAL : 0);
     TRY(tiers_update_prompt(tiers, sequence, transfer->entry));
+    if (sequence->is_long) {
+        long_hold(tiers, transfer);
+    }
     TRY(kvf_lookup(tiers->own.client, transfer->entry->prompt, &params, &transfer->match));
     // To add part of a block to a device hit, computing is quicker than moving its whole chunk.
     uint32_t first = transfer->move.first_token;
-    uint32_t least_gain = first == 0 || transfer->take.is_taken ? 1 : sequence->block_tokens;
+    uint32_t least_gain = first == 0 || transfer->take.is_taken ? 1 : sequence->shape->block_tokens;
     if (transfer->match.tokens < first + least_gain) {
         return KVF_OK;
     }
@@ -74,7 +79,8 @@ static kvf_status look_up_and_load(struct tiers *tiers, struct transfer *transfe
         return KVF_OK;
     }
     transfer->loading_since_ns = clock_now_ns();
-    return tiers_start_move(tiers, transfer);
+    transfer->awaits_blocks = sequence_has_gaps(sequence);
+    return transfer->awaits_blocks ? KVF_OK : tiers_start_move(tiers, transfer);
 }
 
 void *lookups_run(void *argument)

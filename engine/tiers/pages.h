@@ -21,6 +21,8 @@ struct rank_pages {
     kvf_client *client;
     kvf_namespace *space;
     kvf_pages *pages;
+    kvf_pages *slabs; // every layer in the same memory; NULL if nothing is ever streamed
+    uint32_t table_count;
     uint32_t timeout_ms;
     bool saves; // false if an earlier rank has the same heads
 };
@@ -29,9 +31,17 @@ struct rank_pages {
 struct move {
     bool is_load;
     bool is_by_layer;
+    bool waits_for_room;
     uint32_t first_token;
     uint32_t end_token;
     uint32_t stored_tokens;
+};
+
+// A sequence's, each of `count` entries.
+struct block_tables {
+    const int32_t *blocks;
+    size_t stride;
+    uint32_t count;
 };
 
 // Close it whatever is returned.
@@ -43,6 +53,6 @@ void rank_pages_close(struct rank_pages *own);
 kvf_status rank_pages_extend(const struct rank_pages *own, kvf_prompt **prompt, const char *salt,
                              const uint32_t *tokens, uint32_t token_count);
 kvf_status rank_pages_move(const struct rank_pages *own, struct move move, kvf_prompt *prompt,
-                           kvf_block_table table, kvf_op **op);
+                           struct block_tables tables, kvf_op **op);
 
 #endif

@@ -36,6 +36,18 @@ static bool back_is_late(const struct tiers *tiers, struct transfer *transfer)
     return clock_now_ns() > transfer->due_ns;
 }
 
+void restore_place(struct tiers *tiers, struct transfer *transfer, struct scheduler *scheduler)
+{
+    struct sequence *sequence = transfer->sequence;
+    transfer->awaits_blocks = false;
+    if (sequence->state == SEQUENCE_RESTORING &&
+        scheduler_place_load(scheduler, sequence, transfer->move.end_token)) {
+        transfer->move.first_token = MAX(transfer->move.first_token, sequence->far_count);
+        transfer->loading_since_ns = clock_now_ns();
+        transfer->lookup_status = tiers_start_move(tiers, transfer);
+    }
+}
+
 bool restore_watch(struct tiers *tiers, struct transfer *transfer,
                    const struct scheduler *scheduler)
 {
@@ -68,17 +80,20 @@ static struct restored result_of(struct tiers *tiers, const struct transfer *tra
     } else if (status != KVF_CANCELLED) {
         tiers_note_failure(tiers, &tiers->counts.failed_loads, "load", status);
     }
-    if (transfer->kind == LOAD_BY_LAYER && status != KVF_OK) {
-        transfer->entry->lost_its_layers = true;
-        return (struct restored){.expects_more = status != KVF_TIMEOUT};
+    const struct sequence *sequence = transfer->sequence;
+    if ((transfer->kind == LOAD_BY_LAYER || sequence_has_gaps(sequence)) && status != KVF_OK) {
+        bool tries_again = status != KVF_TIMEOUT && !transfer->entry->lost_a_load;
+        transfer->entry->lost_a_load = true;
+        return (struct restored){.expects_more = tries_again};
     }
     uint32_t end = MAX(transfer->joint.outcome.done_token, transfer->move.first_token);
-    uint32_t far_count = transfer->kind == LOAD_RAM_FRONT ? 0 : end - transfer->move.first_token;
-    uint32_t peer_count = MIN(match->peer_tokens, far_count);
+    uint32_t first = transfer->move.first_token - sequence->far_count;
+    uint32_t fetched = transfer->kind == LOAD_RAM_FRONT ? 0 : end - first;
+    uint32_t peer_count = MIN(match->peer_tokens, fetched);
     return (struct restored){
         .end_token = end,
         .disk_count =
-            MIN(match->tokens - match->ram_tokens - match->peer_tokens, far_count - peer_count),
+            MIN(match->tokens - match->ram_tokens - match->peer_tokens, fetched - peer_count),
         .peer_count = peer_count,
         .held_count = status == KVF_OK ? end : 0,
         .expects_more = transfer->kind == LOAD_RAM_FRONT && status == KVF_OK,

@@ -1,4 +1,4 @@
-// What the tiers are made of, for tiers.c, lookups.c and restores.c.
+// What the tiers are made of, for the files that tiers.h stands for.
 #ifndef KVFERRY_ENGINE_TIERS_STATE_H
 #define KVFERRY_ENGINE_TIERS_STATE_H
 
@@ -29,6 +29,7 @@ struct transfer {
     kvf_status lookup_status;
     kvf_match match;
     enum load_kind kind;
+    bool awaits_blocks; // so the engine's thread is to start it
     uint32_t passed_over_tokens;
     uint64_t loading_since_ns;
 
@@ -37,6 +38,13 @@ struct transfer {
 };
 
 STAILQ_HEAD(transfer_queue, transfer);
+
+// What one request may count on.
+struct store_room {
+    uint64_t size_bytes; // in the largest tier
+    uint64_t ram_bytes;
+    uint64_t found_ns;
+};
 
 struct tiers {
     struct rank_pages own;
@@ -51,6 +59,11 @@ struct tiers {
     bool has_new_lookups;
     uint64_t complained_ns;
     struct tiers_report counts;
+    const struct tiers_entry *holder; // whose chunks the store holds for us
+
+    pthread_mutex_t room_lock;
+    struct store_room room;
+    uint64_t room_complained_ns;
 
     // A restore's prompt is the lookup thread's from `asking` until `answered`.
     pthread_t thread;
@@ -75,10 +88,24 @@ void *lookups_run(void *tiers);
 
 // ---- restores.c ----
 
+// Starts a load that awaits its blocks, if it can have them.
+void restore_place(struct tiers *tiers, struct transfer *transfer, struct scheduler *scheduler);
+
 // Lets the sequence compute beside a load that has begun, or gives the load up. Returns whether the
 // scheduler has anything new to do.
 bool restore_watch(struct tiers *tiers, struct transfer *transfer,
                    const struct scheduler *scheduler);
 void restore_end(struct tiers *tiers, const struct transfer *transfer, struct scheduler *scheduler);
+
+// ---- long.c ----
+
+// Keeps the sequence's chunks from eviction, those to come too, in place of any other's.
+void long_hold(const struct tiers *tiers, const struct transfer *transfer);
+void long_forget(struct tiers *tiers, const struct tiers_entry *entry);
+
+// Of a save that is over. The second ends a sequence whose saves keep failing.
+bool long_save_may_end(const struct transfer *transfer);
+void long_note_save(struct tiers *tiers, const struct transfer *transfer,
+                    struct scheduler *scheduler);
 
 #endif

@@ -49,12 +49,18 @@ void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_ent
     if (entry->handoff.asked.role != HANDOFF_NONE) {
         kvf_prompt *prompt =
             tiers_update_prompt(tiers, sequence, entry) == KVF_OK ? entry->prompt : NULL;
-        handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, &scheduler->pool);
+        handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, scheduler);
     }
 }
 
-void tiers_forget(struct tiers_entry *entry)
+const struct rank_pages *tiers_pages(const struct tiers *tiers)
 {
+    return &tiers->own;
+}
+
+void tiers_forget(struct tiers *tiers, struct tiers_entry *entry)
+{
+    long_forget(tiers, entry);
     handoff_end(&entry->handoff);
 }
 
@@ -87,9 +93,10 @@ bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_
     transfer->costs = *tiers->costs;
     transfer->device_was_idle = scheduler_is_idle(scheduler);
     // What is passed over is not stored again, so a giver's node might lack it.
-    transfer->loads_all =
-        tiers->always_loads || transfer->take.is_taken || entry->handoff.asked.role == HANDOFF_GIVE;
+    transfer->loads_all = tiers->always_loads || sequence->is_long || transfer->take.is_taken ||
+                          entry->handoff.asked.role == HANDOFF_GIVE;
     entry->was_prefetched = false;
+    tiers->holder = sequence->is_long ? entry : tiers->holder;
     pthread_mutex_lock(&tiers->lock);
     STAILQ_INSERT_TAIL(&tiers->asking, transfer, link);
     pthread_cond_broadcast(&tiers->changed);
@@ -99,13 +106,24 @@ bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_
     return true;
 }
 
+static kvf_status start_save(struct tiers *tiers, struct transfer *transfer)
+{
+    const struct sequence *sequence = transfer->sequence;
+    TRY(tiers_update_prompt(tiers, sequence, transfer->entry));
+    if (sequence->is_long && sequence->state == SEQUENCE_RUNNING) {
+        tiers->holder = transfer->entry;
+        transfer->move.waits_for_room = true;
+        long_hold(tiers, transfer);
+    }
+    return tiers_start_move(tiers, transfer);
+}
+
 bool tiers_save(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
                 uint32_t end_token)
 {
     struct move move = {.first_token = sequence->saved_count, .end_token = end_token};
     struct transfer *transfer = transfer_create(sequence, entry, move);
-    if (!transfer || tiers_update_prompt(tiers, sequence, entry) != KVF_OK ||
-        tiers_start_move(tiers, transfer) != KVF_OK) {
+    if (!transfer || start_save(tiers, transfer) != KVF_OK) {
         tiers->counts.failed_saves++;
         free(transfer);
         return false;
@@ -149,6 +167,9 @@ static void end_transfer(struct tiers *tiers, struct transfer *transfer,
         if (status != KVF_OK) {
             tiers_note_failure(tiers, &tiers->counts.failed_saves, "save", status);
         }
+        if (transfer->sequence->is_long) {
+            long_note_save(tiers, transfer, scheduler);
+        }
         scheduler_saved(scheduler, transfer->sequence, transfer->move.first_token, status);
     }
     kvf_op_free(transfer->joint.op);
@@ -167,8 +188,10 @@ static bool watch(struct tiers *tiers, struct transfer *transfer, const struct s
     if (transfer->move.is_load) {
         return restore_watch(tiers, transfer, scheduler);
     }
-    if (scheduler->is_starved && transfer->sequence->state != SEQUENCE_RUNNING &&
-        !transfer->entry->handoff.has_lease &&
+    const struct sequence *sequence = transfer->sequence;
+    bool keeps_blocks =
+        sequence->state != SEQUENCE_RUNNING || (!sequence->is_long && sequence_lags(sequence));
+    if (scheduler->is_starved && keeps_blocks && !transfer->entry->handoff.has_lease &&
         clock_now_ns() > transfer->started_ns + SAVE_PATIENCE_NS) {
         joint_cancel(&tiers->joints, &transfer->joint);
     }
@@ -206,6 +229,15 @@ void tiers_end_overlap(struct tiers *tiers, const struct sequence *sequence,
     end_transfer(tiers, transfer, scheduler);
 }
 
+static bool is_over(struct transfer *transfer)
+{
+    if (!transfer->joint.op) {
+        return true;
+    }
+    return !is_in_step(transfer) && joint_finish(&transfer->joint) &&
+           (!transfer->move.waits_for_room || long_save_may_end(transfer));
+}
+
 bool tiers_poll(struct tiers *tiers, struct scheduler *scheduler)
 {
     struct transfer_queue polled = STAILQ_HEAD_INITIALIZER(polled);
@@ -217,8 +249,11 @@ bool tiers_poll(struct tiers *tiers, struct scheduler *scheduler)
     bool has_news = false;
     for (struct transfer *transfer = STAILQ_FIRST(&polled), *next; transfer; transfer = next) {
         next = STAILQ_NEXT(transfer, link);
+        if (transfer->awaits_blocks) {
+            restore_place(tiers, transfer, scheduler);
+        }
         has_news |= transfer->joint.op && watch(tiers, transfer, scheduler);
-        if (!transfer->joint.op || (!is_in_step(transfer) && joint_finish(&transfer->joint))) {
+        if (is_over(transfer)) {
             end_transfer(tiers, transfer, scheduler);
             has_news = true;
         } else {
@@ -265,6 +300,7 @@ kvf_status tiers_open(const struct tiers_params *params, const struct model *mod
         .always_loads = params->always_loads,
         .moving = STAILQ_HEAD_INITIALIZER(tiers->moving),
         .lock = PTHREAD_MUTEX_INITIALIZER,
+        .room_lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
         .asking = STAILQ_HEAD_INITIALIZER(tiers->asking),
         .answered = STAILQ_HEAD_INITIALIZER(tiers->answered),

@@ -1,6 +1,7 @@
 // The engine's client of the store: it restores and saves KV for the scheduler, on all ranks.
 //
-// The engine's thread makes these calls. None waits for the store: lookups have their own thread.
+// The engine's thread makes these calls. Lookups have their own thread, and only the save of a long
+// sequence waits for the store.
 #ifndef KVFERRY_ENGINE_TIERS_TIERS_H
 #define KVFERRY_ENGINE_TIERS_TIERS_H
 
@@ -23,8 +24,9 @@ struct tiers_entry {
     char *salt;
     kvf_prompt *prompt;
     struct handoff_entry handoff;
-    bool was_prefetched;  // since its last restore
-    bool lost_its_layers; // so its next load goes chunk by chunk, and keeps what it gets
+    bool was_prefetched;       // since its last restore
+    bool lost_a_load;          // that was all or nothing; the next goes by chunk, and is the last
+    uint64_t failing_since_ns; // of a long sequence whose last save failed
 };
 
 struct tiers;
@@ -38,10 +40,13 @@ void tiers_close(struct tiers *tiers);
 // When a sequence has been added to the scheduler, and when that forgets it.
 void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
                 const struct scheduler *scheduler);
-void tiers_forget(struct tiers_entry *entry);
+void tiers_forget(struct tiers *tiers, struct tiers_entry *entry);
 
-// From any thread: see engine_decline.
+// From any thread: see engine_decline and engine_facts.
 void tiers_decline(const struct tiers *tiers, const struct handoff *handoff);
+uint64_t tiers_find_room(struct tiers *tiers, uint64_t prompt_bytes);
+
+const struct rank_pages *tiers_pages(const struct tiers *tiers);
 
 // The scheduler's hooks of these names.
 bool tiers_restore(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,

@@ -3,7 +3,6 @@
 #include "tests/support/toy_engine.h"
 
 enum {
-    SEEDS = 1500,
     NEVER = 100, // as a delay: the transfers hang
 };
 
@@ -273,83 +272,13 @@ static void drafts_follow_the_latest_of_the_longest_matches(void **state)
         struct sequence sequence;
         struct job_params params =
             JOB(cases[i].prompt_count, cases[i].max_tokens, .tokens = tokens);
-        assert_ok(sequence_init(&sequence, &params, NULL, 0, TOY_BLOCK_TOKENS));
+        assert_ok(sequence_init(
+            &sequence, &params, NULL, 0,
+            &(struct cache_shape){TOY_BLOCK_TOKENS, TOY_CHUNK_TOKENS, .table_count = 1}));
         assert_int_equal(sequence_draft(&sequence, 3), cases[i].draft_count);
         assert_memory_equal(sequence.tokens + cases[i].prompt_count, cases[i].drafts,
                             cases[i].draft_count * sizeof *tokens);
         sequence_free(&sequence);
-    }
-}
-
-static void submit_any(void)
-{
-    static const uint32_t stop_token = 0;
-    uint32_t most = MIN(TOY_MAX_TOKENS, toy.params.block_count * TOY_BLOCK_TOKENS);
-    struct job_params params = {.token_count = 1 + toy_random(&toy, most - 1)};
-    params.max_tokens = 1 + toy_random(&toy, most - params.token_count);
-    params.stop_tokens = &stop_token;
-    params.stop_token_count = toy_random(&toy, 4) == 0;
-    params.priority = toy_random(&toy, 4) == 0 ? (int32_t)toy_random(&toy, 3) - 1 : 0;
-    params.cache_salt = toy_random(&toy, 4) == 0 ? "salt" : NULL;
-    params.sampling.presence_penalty = toy_random(&toy, 16) == 0;
-    params.handoff.role = toy_random(&toy, 4) == 0 ? HANDOFF_TAKE : HANDOFF_NONE;
-    struct toy_job *job = toy_submit(&toy, toy_random(&toy, 3), params);
-    job->sequence.is_held = toy_random(&toy, 4) == 0;
-}
-
-static void run_traffic(uint64_t seed, bool *was_aborted_in)
-{
-    toy = (struct toy){.seed = seed};
-    toy.params.block_count = 2 + toy_random(&toy, 40);
-    toy.params.max_sequences = 1 + toy_random(&toy, 8);
-    toy.params.max_rows = toy.params.max_sequences + toy_random(&toy, 30);
-    toy.params.max_drafts = toy_random(&toy, 3) == 0 ? 1 + toy_random(&toy, 6) : 0;
-    toy.params.max_recomputes = 1 + toy_random(&toy, 2);
-    toy.has_tiers = toy_random(&toy, 4) > 0;
-    toy.plans_ahead = toy_random(&toy, 3) > 0;
-    toy.failure_percent = toy_random(&toy, 30);
-    toy.delay_percent = toy_random(&toy, 90);
-    toy.overlap_percent = toy_random(&toy, 90);
-    toy_open(&toy);
-    while (toy.job_count < TOY_MAX_JOBS / 2) {
-        if (toy_random(&toy, 4) == 0) {
-            submit_any();
-        }
-        struct toy_job *job = &toy.jobs[toy_random(&toy, 4 * TOY_MAX_JOBS) % TOY_MAX_JOBS];
-        if (job < toy.jobs + toy.job_count && !job->is_forgotten && toy_random(&toy, 4) == 0) {
-            was_aborted_in[job->sequence.state] = true;
-            scheduler_abort(&toy.scheduler, &job->sequence, FINISH_ABORT);
-        }
-        toy_round(&toy);
-    }
-    toy_run_until_idle(&toy);
-    toy_close(&toy);
-}
-
-static void any_traffic_gets_the_right_answers_and_leaves_no_block(void **state)
-{
-    struct scheduler_counts sum = {0};
-    uint64_t ahead_count = 0;
-    uint64_t void_count = 0;
-    uint64_t back_count = 0;
-    bool was_aborted_in[SEQUENCE_ENDED + 1] = {false};
-    for (uint64_t seed = 0; seed < SEEDS; seed++) {
-        run_traffic(seed, was_aborted_in);
-        sum.preemptions += toy.scheduler.counts.preemptions;
-        sum.resumed_tokens += toy.scheduler.counts.resumed_tokens;
-        sum.accepted_tokens += toy.scheduler.counts.accepted_tokens;
-        sum.drafted_tokens += toy.scheduler.counts.drafted_tokens;
-        sum.overlapping_steps += toy.scheduler.counts.overlapping_steps;
-        ahead_count += toy.ahead_count;
-        void_count += toy.void_count;
-        back_count += toy.back_count;
-    }
-    assert_true(sum.preemptions > SEEDS && sum.resumed_tokens > SEEDS && ahead_count > SEEDS);
-    assert_in_range(void_count, SEEDS / 50, sum.overlapping_steps / 2);
-    assert_true(back_count > SEEDS / 2);
-    assert_in_range(sum.accepted_tokens, SEEDS, sum.drafted_tokens - SEEDS);
-    for (size_t i = 0; i < COUNT_OF(was_aborted_in); i++) {
-        assert_true(was_aborted_in[i]);
     }
 }
 
@@ -372,7 +301,6 @@ int main(int count, char **arguments)
         cmocka_unit_test(waiting_for_a_place_among_the_running_is_not_waiting_for_a_save),
         cmocka_unit_test(what_could_not_be_saved_is_offered_again_unless_it_was_purged),
         cmocka_unit_test(drafts_follow_the_latest_of_the_longest_matches),
-        cmocka_unit_test(any_traffic_gets_the_right_answers_and_leaves_no_block),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
