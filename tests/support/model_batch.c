@@ -3,7 +3,8 @@
 #include "kernels/model/noise.h"
 
 enum {
-    SPARE_BLOCKS = 2
+    SPARE_BLOCKS = 2,
+    GARBAGE_BLOCK = 0x3badb10c,
 };
 
 struct paging make_paging(struct attention_shape shape, const uint32_t *token_counts,
@@ -22,9 +23,16 @@ struct paging make_paging(struct attention_shape shape, const uint32_t *token_co
         blocks[i] = blocks[other];
         blocks[other] = (int32_t)i;
     }
-    size_t block_values = (size_t)shape.kv_head_count * shape.block_tokens * 2 * shape.head_dim;
-    return (struct paging){shape, poisoned_values(rig.params.dtype, block_count * block_values),
-                           first_blocks, blocks, upload(blocks, block_count * sizeof *blocks)};
+    enum dtype dtype = rig.params.dtype;
+    size_t size_bytes = (size_t)block_count * shape.kv_head_count * tile_bytes(&shape, dtype);
+    return (struct paging){
+        .shape = shape,
+        .pages = poisoned_values(dtype, size_bytes / dtype_bytes(dtype)),
+        .first_blocks = first_blocks,
+        .blocks = blocks,
+        .device_blocks = upload(blocks, block_count * sizeof *blocks),
+        .block_count = block_count,
+    };
 }
 
 static size_t block_of(const struct paging *paging, uint32_t sequence, uint32_t position)
@@ -32,12 +40,12 @@ static size_t block_of(const struct paging *paging, uint32_t sequence, uint32_t 
     return paging->blocks[paging->first_blocks[sequence] + position / paging->shape.block_tokens];
 }
 
-size_t key_index(const struct paging *paging, uint32_t sequence, uint32_t position,
-                 uint32_t kv_head)
+size_t entry_number(const struct paging *paging, uint32_t sequence, uint32_t position,
+                    uint32_t kv_head)
 {
     const struct attention_shape *shape = &paging->shape;
     size_t head = block_of(paging, sequence, position) * shape->kv_head_count + kv_head;
-    return (head * shape->block_tokens + position % shape->block_tokens) * 2 * shape->head_dim;
+    return head * shape->block_tokens + position % shape->block_tokens;
 }
 
 static struct batch_row make_row(const struct paging *paging, uint32_t sequence, uint32_t position)
@@ -51,6 +59,33 @@ static struct batch_row make_row(const struct paging *paging, uint32_t sequence,
     };
 }
 
+uint32_t first_kept_token(const struct attention_shape *shape, struct chunk chunk)
+{
+    uint32_t first_end = chunk.token_count + 1 - chunk.row_count;
+    uint32_t seen = shape->window_tokens ? MIN(shape->window_tokens, first_end) : first_end;
+    return (uint32_t)round_down(first_end - seen, shape->block_tokens);
+}
+
+static void make_window_tables(const struct paging *paging, const struct chunk *chunks,
+                               struct batch_sequence *sequences, struct test_batch *batch)
+{
+    uint32_t block_tokens = paging->shape.block_tokens;
+    int32_t *blocks = host_memory(paging->block_count * sizeof *blocks);
+    uint32_t size = 0;
+    for (uint32_t i = 0; i < batch->host.sequence_count; i++) {
+        uint32_t kept = first_kept_token(&paging->shape, chunks[i]) / block_tokens;
+        uint32_t first = i % 2 == 0 ? kept : 0;
+        sequences[i].first_block = (int32_t)size - (int32_t)first;
+        for (uint32_t block = first; block * block_tokens < chunks[i].token_count; block++) {
+            size_t own = block_of(paging, chunks[i].sequence, block * block_tokens);
+            blocks[size++] = block < kept ? GARBAGE_BLOCK : (int32_t)own;
+        }
+    }
+    batch->host.blocks = blocks;
+    batch->device.blocks = upload(blocks, size * sizeof *blocks);
+    batch->table_size = size;
+}
+
 struct test_batch make_batch(const struct paging *paging, const struct chunk *chunks,
                              uint32_t chunk_count)
 {
@@ -60,7 +95,7 @@ struct test_batch make_batch(const struct paging *paging, const struct chunk *ch
     for (uint32_t i = 0; i < chunk_count; i++) {
         const struct chunk *chunk = &chunks[i];
         sequences[i] = (struct batch_sequence){host.row_count, chunk->row_count, chunk->token_count,
-                                               paging->first_blocks[chunk->sequence]};
+                                               (int32_t)paging->first_blocks[chunk->sequence]};
         host.single_count += host.single_count == i && chunk->row_count == 1;
         host.most_rows = MAX(host.most_rows, chunk->row_count);
         host.row_count += chunk->row_count;
@@ -74,9 +109,12 @@ struct test_batch make_batch(const struct paging *paging, const struct chunk *ch
                           : make_row(paging, chunk->sequence, chunk->token_count - left);
         }
     }
-    struct batch device = host;
-    device.rows = upload(host.rows, host.row_count * sizeof *rows);
-    device.sequences = upload(sequences, chunk_count * sizeof *sequences);
-    device.blocks = paging->device_blocks;
-    return (struct test_batch){host, device};
+    struct test_batch batch = {host, host, paging->block_count};
+    batch.device.blocks = paging->device_blocks;
+    if (paging->shape.window_tokens > 0) {
+        make_window_tables(paging, chunks, sequences, &batch);
+    }
+    batch.device.rows = upload(host.rows, host.row_count * sizeof *rows);
+    batch.device.sequences = upload(sequences, chunk_count * sizeof *sequences);
+    return batch;
 }

@@ -37,32 +37,67 @@ void reference_rotate(double *head, const float *angles, size_t head_dim)
     }
 }
 
-void reference_attend(const float *query, const float *const *entries, size_t entry_count,
-                      size_t head_dim, double scale, double *out)
+void reference_rotate_neighbours(double *values, const float *angles, size_t count)
 {
+    for (size_t i = 0; i < count / 2; i++) {
+        reference_rotate(values + 2 * i, (float[]){angles[i], angles[count / 2 + i]}, 2);
+    }
+}
+
+void reference_attend(const struct attention_shape *shape, const float *query,
+                      const float *const *entries, size_t entry_count, double *out)
+{
+    size_t dim = value_dim(shape);
     double *scores = malloc((entry_count + 1) * sizeof *scores);
     ASSERT(scores);
     double largest = -INFINITY;
     for (size_t entry = 0; entry < entry_count; entry++) {
-        scores[entry] = scale * reference_dot(query, entries[entry], head_dim);
+        scores[entry] = shape->scale * reference_dot(query, entries[entry], shape->head_dim);
         largest = fmax(largest, scores[entry]);
     }
     double total = 0;
-    for (size_t i = 0; i < head_dim; i++) {
+    for (size_t i = 0; i < dim; i++) {
         out[i] = 0;
     }
     for (size_t entry = 0; entry < entry_count; entry++) {
         double weight = exp(scores[entry] - largest);
-        const float *value = entries[entry] + head_dim;
+        const float *value = entries[entry] + (shape->latent_dim ? 0 : dim);
         total += weight;
-        for (size_t i = 0; i < head_dim; i++) {
+        for (size_t i = 0; i < dim; i++) {
             out[i] += weight * value[i];
         }
     }
-    for (size_t i = 0; entry_count > 0 && i < head_dim; i++) {
+    for (size_t i = 0; entry_count > 0 && i < dim; i++) {
         out[i] /= total;
     }
     free(scores);
+}
+
+enum {
+    FP8_SIGN = 0x80,
+    FP8_NAN = 0x7f,
+};
+
+double reference_fp8_value(uint8_t code)
+{
+    int exponent = code >> 3 & 0xf;
+    double fraction = (code & 7) / 8.0;
+    double size = exponent == 0 ? fraction / (1 << 6) : (1 + fraction) * (1 << exponent) / (1 << 7);
+    size = (code & FP8_NAN) == FP8_NAN ? NAN : size;
+    return code & FP8_SIGN ? -size : size;
+}
+
+uint8_t reference_fp8_code(double value)
+{
+    uint8_t below = 0;
+    for (uint8_t step = 64; step > 0; step /= 2) {
+        if (reference_fp8_value(below + step) <= fabs(value)) {
+            below += step;
+        }
+    }
+    double halfway = (reference_fp8_value(below) + reference_fp8_value(below + 1)) / 2;
+    bool rises = fabs(value) > halfway || (fabs(value) == halfway && below % 2 == 1);
+    return (uint8_t)(below + rises) | (signbit(value) ? FP8_SIGN : 0);
 }
 
 static int compare_ranked(const void *left_entry, const void *right_entry)

@@ -9,10 +9,15 @@ double reference_dot(const float *left, const float *right, size_t count);
 // In place.
 void reference_norm(double *values, const float *weights, size_t count, double epsilon);
 void reference_rotate(double *head, const float *angles, size_t head_dim);
+void reference_rotate_neighbours(double *values, const float *angles, size_t count);
 
-// Each of `entries` is a key and then its value.
-void reference_attend(const float *query, const float *const *entries, size_t entry_count,
-                      size_t head_dim, double scale, double *out);
+// Each of `entries` is a key and then its value, or for a latent shape only the key.
+void reference_attend(const struct attention_shape *shape, const float *query,
+                      const float *const *entries, size_t entry_count, double *out);
+
+// E4M3. Encoding takes the nearest code, of two the even one; NaN is not among them.
+double reference_fp8_value(uint8_t code);
+uint8_t reference_fp8_code(double value);
 
 struct ranked_token {
     double logit;

@@ -10,7 +10,6 @@
 #include "kernels/model/noise.h"
 
 enum {
-    POISON = 0xff,
     GUARD_BYTES = 256,
     DTYPE_COUNT = DTYPE_FLOAT16 + 1,
 };
@@ -104,6 +103,17 @@ bool next_kind(struct device_params params)
     return open_kind(visits++, params);
 }
 
+bool next_sampled_device(struct device_params params)
+{
+    static size_t trial_count;
+    if (gpu) {
+        return next_device(params);
+    }
+    trial_count += visits == 0;
+    params.dtype = (enum dtype)((trial_count + visits) % DTYPE_COUNT);
+    return next_kind(params);
+}
+
 void *host_memory(size_t size_bytes)
 {
     void *memory = calloc(MAX(size_bytes, 1), 1);
@@ -131,7 +141,7 @@ static void *upload_staged(const void *staged, size_t size_bytes)
 void *poisoned_memory(size_t size_bytes)
 {
     void *staged = staging_memory(size_bytes);
-    memset(staged, POISON, size_bytes);
+    memset(staged, POISON_BYTE, size_bytes);
     return upload_staged(staged, size_bytes);
 }
 
@@ -180,7 +190,7 @@ struct values upload_values(enum dtype dtype, const float *host, size_t count)
 {
     size_t size_bytes = count * dtype_bytes(dtype) + GUARD_BYTES;
     void *staged = staging_memory(size_bytes);
-    memset(staged, POISON, size_bytes);
+    memset(staged, POISON_BYTE, size_bytes);
     float *rounded = host_memory(count * sizeof *rounded);
     for (size_t i = 0; i < count; i++) {
         dtype_write(dtype, staged, i, host[i]);
@@ -204,13 +214,19 @@ struct values blank_activations(size_t count)
     return poisoned_values(rig.facts.activation_dtype, count);
 }
 
-float *download_values(struct values values)
+uint8_t *download_stored(struct values values)
 {
     size_t size_bytes = values.count * dtype_bytes(values.dtype);
-    const uint8_t *stored = download(values.memory, size_bytes + GUARD_BYTES);
+    uint8_t *stored = download(values.memory, size_bytes + GUARD_BYTES);
     for (size_t i = 0; i < GUARD_BYTES; i++) {
-        assert_int_equal(stored[size_bytes + i], POISON);
+        assert_int_equal(stored[size_bytes + i], POISON_BYTE);
     }
+    return stored;
+}
+
+float *download_values(struct values values)
+{
+    const uint8_t *stored = download_stored(values);
     float *host = host_memory(values.count * sizeof *host);
     for (size_t i = 0; i < values.count; i++) {
         host[i] = dtype_read(values.dtype, stored, i);
@@ -218,19 +234,29 @@ float *download_values(struct values values)
     return host;
 }
 
+double tolerance_of(enum dtype dtype)
+{
+    static const double tolerances[] = {
+        [DTYPE_FLOAT32] = 1e-5, [DTYPE_BFLOAT16] = 0x1p-7, [DTYPE_FLOAT16] = 0x1p-10};
+    return tolerances[dtype];
+}
+
+double root_mean_square(const double *values, size_t count)
+{
+    double squares = 0;
+    for (size_t i = 0; i < count; i++) {
+        squares += values[i] * values[i];
+    }
+    return sqrt(squares / (double)count);
+}
+
 void assert_close(const char *what, enum dtype dtype, const float *actual, const double *expected,
                   size_t count)
 {
-    // One step of a 16-bit type. In float32 it is the sums that limit the precision.
-    static const double tolerances[] = {
-        [DTYPE_FLOAT32] = 1e-5, [DTYPE_BFLOAT16] = 0x1p-7, [DTYPE_FLOAT16] = 0x1p-10};
-    double squares = 0;
+    double tolerance = tolerance_of(dtype);
+    double typical = root_mean_square(expected, count);
     for (size_t i = 0; i < count; i++) {
-        squares += expected[i] * expected[i];
-    }
-    double typical = sqrt(squares / (double)count);
-    for (size_t i = 0; i < count; i++) {
-        if (!(fabs(actual[i] - expected[i]) <= tolerances[dtype] * (fabs(expected[i]) + typical))) {
+        if (!(fabs(actual[i] - expected[i]) <= tolerance * (fabs(expected[i]) + typical))) {
             fail_msg("%s, %s: %s: value %zu of %zu is %.9g, not %.9g", rig.facts.name,
                      dtype_name(rig.params.dtype), what, i, count, actual[i], expected[i]);
         }
@@ -255,7 +281,7 @@ static void fill_part(struct weight_part *part, float *values)
         size_t size_bytes =
             1 + ((part->row_count - 1) * part->row_stride + part->column_count) * value_bytes;
         stored = host_memory(size_bytes);
-        memset(stored++, POISON, size_bytes);
+        memset(stored++, POISON_BYTE, size_bytes);
     } else {
         part->row_stride = part->column_count;
     }

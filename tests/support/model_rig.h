@@ -29,13 +29,20 @@ int end_model_test(void **state);
 bool next_device(struct device_params params);
 bool next_kind(struct device_params params);
 
+// For costly trials: as `next_device` on a GPU, and on the CPU each kind once, the dtypes in turn.
+bool next_sampled_device(struct device_params params);
+
 // Replaces the device with a new one of the same kind and dtype.
 void reopen_device(uint32_t thread_count);
 
 // Zeros, of exactly this size, so that a sanitizer sees a read past the end.
 void *host_memory(size_t size_bytes);
 
-// Every byte is 0xff, which is NaN in every dtype.
+enum {
+    POISON_BYTE = 0xff
+};
+
+// Every byte is POISON_BYTE, which is NaN in every dtype.
 void *poisoned_memory(size_t size_bytes);
 void upload_to(void *memory, const void *host, size_t size_bytes);
 void *upload(const void *host, size_t size_bytes);
@@ -57,6 +64,11 @@ struct values upload_values(enum dtype dtype, const float *host, size_t count);
 struct values random_activations(size_t count, float spread);
 struct values blank_activations(size_t count);
 float *download_values(struct values values);
+uint8_t *download_stored(struct values values);
+
+// One step of a 16-bit type. In float32 it is the sums that limit the precision.
+double tolerance_of(enum dtype dtype);
+double root_mean_square(const double *values, size_t count);
 
 // To within the rounding of `dtype`, relative to each value and to the size of all of them.
 void assert_close(const char *what, enum dtype dtype, const float *actual, const double *expected,

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "kernels/model/cpu/device.h"
+#include "kernels/model/cpu/fp8.h"
+#include "tests/support/model_reference.h"
 #include "tests/support/model_rig.h"
 
 enum {
@@ -173,6 +175,39 @@ static void vectors_convert_as_single_numbers_do(void **state)
     }
 }
 
+static void every_fp8_code_becomes_a_half_and_comes_back(void **state)
+{
+    enum {
+        COUNT = 1 << 8
+    };
+    uint8_t codes[COUNT];
+    uint16_t halves[COUNT];
+    float values[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        codes[i] = (uint8_t)i;
+    }
+    fp8_to_halves(codes, COUNT, halves);
+    for (size_t i = 0; i < COUNT; i++) {
+        double expected = reference_fp8_value(codes[i]);
+        values[i] = dtype_read(DTYPE_FLOAT16, halves, i) * FP8_HALF_FACTOR;
+        assert_true(isnan(expected) ? isnan(values[i]) : values[i] == expected);
+    }
+    assert_true(fp8_scale(values, COUNT) == 1);
+    fp8_encode(values, COUNT, 1, codes);
+    for (size_t i = 0; i < COUNT; i++) {
+        assert_true(isnan(values[i]) ? isnan(reference_fp8_value(codes[i])) : codes[i] == i);
+    }
+}
+
+static void fp8_saturates_and_underflows(void **state)
+{
+    const float values[] = {449, 464, 465, -1e30F, INFINITY, 0x1p-10F, -1e-40F, 0x1.000002p-10F};
+    const uint8_t expected[] = {0x7e, 0x7e, 0x7e, 0xfe, 0x7e, 0x00, 0x80, 0x01};
+    uint8_t codes[COUNT_OF(values)];
+    fp8_encode(values, COUNT_OF(values), 1, codes);
+    assert_memory_equal(codes, expected, sizeof codes);
+}
+
 static void dtypes_have_the_names_that_torch_gives_them(void **state)
 {
     enum dtype dtype = DTYPE_FLOAT32;
@@ -191,6 +226,8 @@ int main(int count, char **arguments)
         cmocka_unit_test(shapes_that_cannot_be_computed_are_refused_by_name),
         cmocka_unit_test(every_16_bit_number_is_read_exactly_and_rounded_to_even),
         cmocka_unit_test(vectors_convert_as_single_numbers_do),
+        cmocka_unit_test(every_fp8_code_becomes_a_half_and_comes_back),
+        cmocka_unit_test(fp8_saturates_and_underflows),
         cmocka_unit_test(dtypes_have_the_names_that_torch_gives_them),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

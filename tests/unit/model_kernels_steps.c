@@ -2,40 +2,42 @@
 #include <math.h>
 #include <string.h>
 
-#include "tests/support/model_batch.h"
+#include "tests/support/model_scene.h"
 
 enum {
     HIDDEN = 16,
-    HEADS = 4,
-    KV_HEADS = 2,
-    HEAD_DIM = 24,
-    QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM,
     INNER = 648, // more than the CPU sums in one slice
     VOCABULARY = 37,
     MOST_ROWS = 210,
     SEQUENCES = 3,
+    PLAIN_DIM = 8, // of a query, for a latent shape
 };
 
 #define EPSILON 1e-5F
 
 static const uint32_t token_counts[SEQUENCES] = {200, 70, 9};
 
-static const struct device_params params = {.max_rows = MOST_ROWS,
-                                            .max_draws = MOST_ROWS,
-                                            .head_count = HEADS,
-                                            .head_dim = HEAD_DIM,
-                                            .vocabulary_size = VOCABULARY};
+static struct device_params params_for(const struct attention_shape *shape)
+{
+    return (struct device_params){.max_rows = MOST_ROWS,
+                                  .max_draws = MOST_ROWS,
+                                  .max_width = MAX(INNER, shape->head_count * value_dim(shape)),
+                                  .head_count = shape->head_count,
+                                  .head_dim = shape->head_dim,
+                                  .vocabulary_size = VOCABULARY};
+}
 
 // One layer, which draws a token from every row.
 struct model {
     struct paging paging;
     const struct weight *table, *norm, *head_norm, *qkv, *bias, *output, *gate_up, *down;
+    const struct weight *to_latents, *to_queries; // for a latent shape, whose `qkv` is absorbed
     const float *frequencies;
     const uint32_t *all_rows;
     const struct draw *draws;
     struct drawn *drawn;
     float *angles, *logits, *sampled_logits;
-    void *residual, *hidden, *wide, *inner;
+    void *residual, *hidden, *wide, *inner, *latents, *queries;
 };
 
 static void *make_rows(size_t width)
@@ -43,9 +45,16 @@ static void *make_rows(size_t width)
     return poisoned_memory(MOST_ROWS * width * sizeof(float));
 }
 
-static struct model make_model(uint32_t block_tokens, uint32_t window_tokens)
+static uint32_t rope_dim(const struct attention_shape *shape)
 {
-    float frequencies[HEAD_DIM / 2];
+    return shape->head_dim - shape->latent_dim;
+}
+
+static struct model make_model(struct attention_shape shape)
+{
+    uint32_t qkv_width = query_row_width(&shape);
+    uint32_t attended_width = shape.head_count * value_dim(&shape);
+    float frequencies[MAX_HEAD_DIM / 2];
     uint32_t all_rows[MOST_ROWS];
     struct draw draws[MOST_ROWS];
     for (size_t i = 0; i < COUNT_OF(frequencies); i++) {
@@ -55,28 +64,34 @@ static struct model make_model(uint32_t block_tokens, uint32_t window_tokens)
         all_rows[i] = i;
         draws[i] = (struct draw){.top_p = 1};
     }
-    struct attention_shape shape = {HEADS,        KV_HEADS,      HEAD_DIM,
-                                    block_tokens, window_tokens, .scale = 0.3F};
+    shape.scale = 0.3F;
     struct model model = {.paging = make_paging(shape, token_counts, SEQUENCES)};
     model.table = make_matrix(VOCABULARY, HIDDEN).weight;
     model.norm = make_vector(HIDDEN, 1).weight;
-    model.head_norm = make_vector(HEAD_DIM, 1).weight;
-    model.qkv = make_matrix(QKV_WIDTH, HIDDEN).weight;
-    model.bias = make_vector(QKV_WIDTH, 0).weight;
-    model.output = make_matrix(HIDDEN, HEADS * HEAD_DIM).weight;
+    model.head_norm = make_vector(value_dim(&shape), 1).weight;
+    model.qkv = make_matrix(qkv_width, HIDDEN).weight;
+    model.bias = make_vector(qkv_width, 0).weight;
+    model.output = make_matrix(HIDDEN, attended_width).weight;
     model.gate_up = make_matrix(2 * INNER, HIDDEN).weight;
     model.down = make_matrix(HIDDEN, INNER).weight;
     model.frequencies = upload(frequencies, sizeof frequencies);
     model.all_rows = upload(all_rows, sizeof all_rows);
     model.draws = upload(draws, sizeof draws);
     model.drawn = poisoned_memory(MOST_ROWS * sizeof *model.drawn);
-    model.angles = make_rows(HEAD_DIM);
+    model.angles = make_rows(rope_dim(&shape));
     model.logits = make_rows(VOCABULARY);
     model.sampled_logits = make_rows(VOCABULARY);
     model.residual = make_rows(HIDDEN);
     model.hidden = make_rows(HIDDEN);
-    model.wide = make_rows(2 * INNER);
-    model.inner = make_rows(INNER);
+    model.wide = make_rows(MAX(2 * INNER, qkv_width));
+    model.inner = make_rows(MAX(INNER, attended_width));
+    if (shape.latent_dim) {
+        uint32_t queries_width = shape.head_count * (PLAIN_DIM + rope_dim(&shape));
+        model.to_latents = make_matrix(shape.head_dim, HIDDEN).weight;
+        model.to_queries = make_matrix(queries_width, HIDDEN).weight;
+        model.latents = make_rows(shape.head_dim);
+        model.queries = make_rows(queries_width);
+    }
     return model;
 }
 
@@ -88,11 +103,19 @@ static void run_step(const struct model *model, const struct batch *batch)
     void *pages = model->paging.pages.memory;
     uint32_t rows = batch->row_count;
     ops->embed(device, batch, model->table, model->drawn, model->residual);
-    ops->rope_angles(device, batch, model->frequencies, HEAD_DIM / 2, 1, model->angles);
+    ops->rope_angles(device, batch, model->frequencies, rope_dim(shape) / 2, 1, model->angles);
     ops->add_norm(device, model->residual, NULL, model->norm, EPSILON, rows, model->hidden);
     ops->linear(device, model->hidden, model->qkv, model->bias, rows, model->wide);
-    ops->rope_write(device, batch, shape, model->angles, model->head_norm, model->head_norm,
-                    EPSILON, model->wide, pages);
+    if (shape->latent_dim) {
+        ops->linear(device, model->hidden, model->to_latents, NULL, rows, model->latents);
+        ops->linear(device, model->hidden, model->to_queries, NULL, rows, model->queries);
+        struct latent_rows parts = {model->latents, model->queries, model->wide, PLAIN_DIM};
+        ops->latent_write(device, batch, shape, model->angles, model->head_norm, EPSILON, parts,
+                          pages);
+    } else {
+        ops->rope_write(device, batch, shape, model->angles, model->head_norm, model->head_norm,
+                        EPSILON, model->wide, pages);
+    }
     ops->attend(device, batch, shape, model->wide, pages, model->inner);
     ops->linear(device, model->inner, model->output, NULL, rows, model->hidden);
     ops->add_norm(device, model->residual, model->hidden, model->norm, EPSILON, rows, model->inner);
@@ -121,8 +144,20 @@ static const float *run_chunks(const struct model *model, const struct chunk *ch
     return download_logits(model, batch.host.row_count);
 }
 
+static void expect_same_bits(const struct attention_shape *shape, const float *actual,
+                             const float *expected, size_t row_count)
+{
+    for (size_t i = 0; i < row_count * VOCABULARY; i++) {
+        if (memcmp((const char *)&actual[i], (const char *)&expected[i], sizeof(float)) != 0) {
+            fail_trial(name_shape(shape), "logit %zu of row %zu is %a, not %a", i % VOCABULARY,
+                       i / VOCABULARY, actual[i], expected[i]);
+            return;
+        }
+    }
+}
+
 // A device without graphs is given the same arrays again instead.
-static void a_recorded_step_serves_other_sequences_and_the_draws_before(void **state)
+static void check_replay(const struct attention_shape *shape)
 {
     enum {
         ROWS = 3
@@ -131,36 +166,51 @@ static void a_recorded_step_serves_other_sequences_and_the_draws_before(void **s
     static const struct chunk steps[][ROWS] = {{{2, 1, 9}, {0, 1, 0}, {0, 1, 0}},
                                                {{0, 1, 70}, {1, 1, 1}, {2, 1, 9}},
                                                {{1, 1, 2}, {0, 1, 70}, {0, 1, 0}}};
-    while (next_device(params)) {
-        struct model model = make_model(16, 0);
-        run_chunks(&model, prompts, COUNT_OF(prompts));
-        struct batch recorded = make_batch(&model.paging, steps[0], ROWS).device;
-        struct graph *graph = NULL;
-        if (rig.ops->graph_begin) {
-            rig.ops->graph_begin(rig.device);
+    struct model model = make_model(*shape);
+    run_chunks(&model, prompts, COUNT_OF(prompts));
+    struct batch recorded = make_batch(&model.paging, steps[0], ROWS).device;
+    recorded.blocks = poisoned_memory(model.paging.block_count * sizeof *recorded.blocks);
+    struct graph *graph = NULL;
+    if (rig.ops->graph_begin) {
+        rig.ops->graph_begin(rig.device);
+        run_step(&model, &recorded);
+        assert_int_equal(rig.ops->graph_end(rig.device, &graph), KVF_OK);
+    }
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        struct test_batch batch = make_batch(&model.paging, steps[i], ROWS);
+        const struct drawn *before = download(model.drawn, ROWS * sizeof *before);
+        struct batch_row rows[ROWS];
+        memcpy(rows, batch.host.rows, sizeof rows);
+        rows[0].token = -2;
+        upload_to((void *)recorded.rows, rows, sizeof rows);
+        upload_to((void *)recorded.sequences, batch.host.sequences,
+                  ROWS * sizeof *recorded.sequences);
+        upload_to((void *)recorded.blocks, batch.host.blocks,
+                  batch.table_size * sizeof *recorded.blocks);
+        if (graph) {
+            rig.ops->graph_launch(rig.device, graph);
+        } else {
             run_step(&model, &recorded);
-            assert_int_equal(rig.ops->graph_end(rig.device, &graph), KVF_OK);
         }
-        for (size_t i = 0; i < COUNT_OF(steps); i++) {
-            struct test_batch batch = make_batch(&model.paging, steps[i], ROWS);
-            const struct drawn *before = download(model.drawn, ROWS * sizeof *before);
-            struct batch_row rows[ROWS];
-            memcpy(rows, batch.host.rows, sizeof rows);
-            rows[0].token = -2;
-            upload_to((void *)recorded.rows, rows, sizeof rows);
-            upload_to((void *)recorded.sequences, batch.host.sequences,
-                      ROWS * sizeof *recorded.sequences);
-            if (graph) {
-                rig.ops->graph_launch(rig.device, graph);
-            } else {
-                run_step(&model, &recorded);
-            }
-            const float *replayed = download_logits(&model, ROWS);
-            rows[0].token = (int32_t)before[1].token;
-            batch.device.rows = upload(rows, sizeof rows);
-            run_step(&model, &batch.device);
-            assert_memory_equal(replayed, download_logits(&model, ROWS),
-                                ROWS * VOCABULARY * sizeof *replayed);
+        const float *replayed = download_logits(&model, ROWS);
+        rows[0].token = (int32_t)before[1].token;
+        batch.device.rows = upload(rows, sizeof rows);
+        run_step(&model, &batch.device);
+        expect_same_bits(shape, replayed, download_logits(&model, ROWS), ROWS);
+    }
+}
+
+static void a_recorded_step_serves_other_sequences_and_the_draws_before(void **state)
+{
+    static const struct attention_shape shapes[] = {
+        {4, 2, 24, 16, .is_fp8 = false},      {4, 2, 24, 16, .is_fp8 = true},
+        {4, 2, 64, 16, .is_fp8 = true},       {4, 1, 128, 16, .window_tokens = 20, .is_fp8 = true},
+        {2, 1, 256, 16, .window_tokens = 20}, {4, 1, 40, 16, .latent_dim = 32},
+        {2, 1, 576, 16, .latent_dim = 512},   {2, 1, 576, 64, .latent_dim = 512, .is_fp8 = true},
+    };
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        while (next_sampled_device(params_for(&shapes[i]))) {
+            check_replay(&shapes[i]);
         }
     }
 }
@@ -173,10 +223,12 @@ struct schedule {
 };
 
 // The logits of every token of sequence 0.
-static void run_schedule(const struct schedule *schedule, uint32_t window_tokens, float *logits)
+static void run_schedule(const struct schedule *schedule, struct attention_shape shape,
+                         float *logits)
 {
     reopen_device(schedule->thread_count);
-    struct model model = make_model(schedule->block_tokens, window_tokens);
+    shape.block_tokens = schedule->block_tokens;
+    struct model model = make_model(shape);
     for (uint32_t step = 0, done = 0; done < token_counts[0]; step++) {
         uint32_t wanted = schedule->chunk_rows[step % COUNT_OF(schedule->chunk_rows)];
         uint32_t rows = MIN(wanted, token_counts[0] - done);
@@ -199,17 +251,23 @@ static void on_the_cpu_a_row_has_the_same_bits_however_it_is_scheduled(void **st
         {3, 256, {1, 7, 2, 50}, true},
         {2, 4, {5, 61, 4, 13}, false},
     };
+    static const struct attention_shape shapes[] = {
+        {4, 2, 24, .is_fp8 = false},  {4, 2, 24, .window_tokens = 100},
+        {4, 2, 24, .is_fp8 = true},   {2, 1, 64, .window_tokens = 70, .is_fp8 = true},
+        {3, 1, 40, .latent_dim = 32}, {2, 1, 72, .latent_dim = 64, .is_fp8 = true},
+    };
     static float expected[MOST_ROWS * VOCABULARY];
     static float actual[MOST_ROWS * VOCABULARY];
     if (gpu) {
         skip();
     }
-    while (next_device(params)) {
-        uint32_t window_tokens = rig.params.dtype == DTYPE_FLOAT16 ? 100 : 0;
-        run_schedule(&whole, window_tokens, expected);
-        for (size_t i = 0; i < COUNT_OF(others); i++) {
-            run_schedule(&others[i], window_tokens, actual);
-            assert_memory_equal(actual, expected, sizeof actual);
+    for (const struct attention_shape *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++) {
+        while (next_sampled_device(params_for(shape))) {
+            run_schedule(&whole, *shape, expected);
+            for (size_t i = 0; i < COUNT_OF(others); i++) {
+                run_schedule(&others[i], *shape, actual);
+                expect_same_bits(shape, actual, expected, token_counts[0]);
+            }
         }
     }
 }
@@ -218,8 +276,8 @@ int main(int count, char **arguments)
 {
     begin_model_tests(count, arguments);
     const struct CMUnitTest tests[] = {
-        MODEL_TEST(a_recorded_step_serves_other_sequences_and_the_draws_before),
-        MODEL_TEST(on_the_cpu_a_row_has_the_same_bits_however_it_is_scheduled),
+        TRIAL_TEST(a_recorded_step_serves_other_sequences_and_the_draws_before),
+        TRIAL_TEST(on_the_cpu_a_row_has_the_same_bits_however_it_is_scheduled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
