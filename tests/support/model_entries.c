@@ -1,5 +1,6 @@
 #include "tests/support/model_entries.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -214,6 +215,7 @@ static void check_fp8_part(const struct part_check *check)
     for (size_t i = 0; i < check->part->count; i++) {
         double quotient = check->expected[i] / scale;
         double slack = slack_at(check, i) / scale + fabs(quotient) * division_error(scale);
+        slack += check->tolerance > 0 ? FLT_MIN : 0; // arithmetic may give either zero
         uint8_t low = reference_fp8_code((float)(quotient - slack));
         uint8_t high = slack > 0 ? reference_fp8_code((float)(quotient + slack)) : low;
         uint8_t code = check->part->bytes[i];
@@ -229,6 +231,7 @@ static void check_fp8_part(const struct part_check *check)
 static void take_part(const char *name, const struct entry_part *part,
                       const struct expected_entry *expected)
 {
+    ASSERT(part->bytes);
     bool is_exact = part->first >= expected->first_exact && part->first < expected->end_exact;
     const double *values = expected->values + part->first;
     double tolerance = is_exact ? 0 : tolerance_of(rig.facts.activation_dtype);

@@ -27,14 +27,17 @@ static void find_entries(const struct key_source *source, uint32_t number, struc
 {
     static const float zeros[MAX_KEY_DIM];
     _Static_assert(MAX_KEY_DIM >= 2 * MAX_HEAD_DIM, "the zeros stand in for plain entries too");
-    for (size_t i = 0; i < TILE_KEYS; i++) {
-        entries->rows[i] = (const char *)zeros;
-        entries->scales[i] = (const char *)zeros;
-    }
     const struct page_layout *layout = source->layout;
+    const char *pages = source->pages;
     uint32_t block_tokens = layout->shape->block_tokens;
     bool has_scales = scales_apart_bytes(layout->shape) > 0;
     struct span seen = within_tile(source->keys, number);
+    for (size_t i = 0; i < TILE_KEYS; i++) {
+        entries->rows[i] = (const char *)zeros;
+    }
+    for (size_t i = 0; has_scales && i < TILE_KEYS; i++) {
+        entries->scales[i] = (const char *)zeros;
+    }
     for (uint32_t first = seen.first; first < seen.end;) {
         uint32_t position = number * TILE_KEYS + first;
         uint32_t place = position % block_tokens;
@@ -42,10 +45,10 @@ static void find_entries(const struct key_source *source, uint32_t number, struc
         struct entry_place start = cpu_entry_place(layout, block, source->kv_head, place);
         uint32_t count = MIN(block_tokens - place, seen.end - first);
         for (size_t i = 0; i < count; i++) {
-            entries->rows[first + i] = source->pages + start.entry + i * layout->entry_bytes;
+            entries->rows[first + i] = pages + start.entry + i * layout->entry_bytes;
         }
         for (size_t i = 0; has_scales && i < count; i++) {
-            entries->scales[first + i] = source->pages + start.scales + i * FP8_SCALES_BYTES;
+            entries->scales[first + i] = pages + start.scales + i * FP8_SCALES_BYTES;
         }
         first += count;
     }
@@ -62,6 +65,14 @@ INLINE void prefetch_entries(const char *const rows[TILE_KEYS], size_t first, si
     }
 }
 
+// As dtype_read, without a call for each key.
+static float from_bfloat16(uint16_t bits)
+{
+    float value = 0;
+    memcpy(&value, &(uint32_t){(uint32_t)bits << 16}, sizeof value);
+    return value;
+}
+
 // Points the key's row at a copy of its fp8 entry, in the dtype that `readable_dtype` gives.
 static void decode_entry(struct key_tile *tile, const struct key_source *source,
                          struct entries *entries, size_t key)
@@ -76,8 +87,10 @@ static void decode_entry(struct key_tile *tile, const struct key_source *source,
     uint16_t *halves = tile->decoded.plain + key * 2 * shape->head_dim;
     fp8_to_halves(entries->rows[key], 2 * shape->head_dim, halves);
     entries->rows[key] = (const char *)halves;
-    tile->key_scales[key] = dtype_read(DTYPE_BFLOAT16, entries->scales[key], 0) * FP8_HALF_FACTOR;
-    tile->value_scales[key] = dtype_read(DTYPE_BFLOAT16, entries->scales[key], 1) * FP8_HALF_FACTOR;
+    uint16_t scales[2];
+    memcpy(scales, entries->scales[key], sizeof scales);
+    tile->key_scales[key] = from_bfloat16(scales[0]) * FP8_HALF_FACTOR;
+    tile->value_scales[key] = from_bfloat16(scales[1]) * FP8_HALF_FACTOR;
 }
 
 static enum dtype readable_dtype(const struct page_layout *layout)
@@ -113,13 +126,16 @@ void key_tile_load(struct key_tile *tile, const struct key_source *source, uint3
 {
     const struct page_layout *layout = source->layout;
     enum dtype dtype = readable_dtype(layout);
+    bool has_scales = scales_apart_bytes(layout->shape) > 0;
     struct entries entries;
     struct entries next;
     find_entries(source, number, &entries);
     find_entries(source, number + 1, &next);
     for (size_t first = 0; first < TILE_KEYS; first += TRANSPOSED_ROWS) {
         prefetch_entries(next.rows, first / TRANSPOSED_ROWS, layout->entry_bytes);
-        __builtin_prefetch(next.scales[first]);
+        if (has_scales) {
+            __builtin_prefetch(next.scales[first]);
+        }
         for (size_t key = first; layout->shape->is_fp8 && key < first + TRANSPOSED_ROWS; key++) {
             decode_entry(tile, source, &entries, key);
         }
