@@ -99,10 +99,25 @@ static kvf_status read_variable(const struct flag *flag, void *value)
     return status == KVF_OK ? KVF_OK : FAIL(status, "%s: %s", name, kvf_last_error());
 }
 
+enum {
+    LEAST_ALIKE = 3
+};
+
+// How many letters they begin with alike, and a little more if they are equally long.
+static size_t likeness(const char *known, const char *name, size_t name_length)
+{
+    size_t alike = 0;
+    while (alike < name_length && strncasecmp(known, name, alike + 1) == 0) {
+        alike++;
+    }
+    return alike < LEAST_ALIKE ? 0 : 2 * alike + (strlen(known) == name_length);
+}
+
 static const struct flag *find_flag(const struct flag *flags, const char *word)
 {
     size_t length = strcspn(word, "=");
     const struct flag *similar = NULL;
+    size_t best = 0;
     const char *name = word + strspn(word, "-");
     size_t name_length = length - (size_t)(name - word);
     for (const struct flag *flag = flags; flag->name; flag++) {
@@ -111,7 +126,8 @@ static const struct flag *find_flag(const struct flag *flags, const char *word)
             strncmp(known, name, name_length) == 0) {
             return flag;
         }
-        if (strncasecmp(known, name, 3) == 0 && (!similar || strlen(known) == name_length)) {
+        if (likeness(known, name, name_length) > best) {
+            best = likeness(known, name, name_length);
             similar = flag;
         }
     }

@@ -18,7 +18,8 @@ static void attend_in_turns(const struct model *model, const struct pass *pass, 
     const void *pages = cache_pages(&model->cache, layer);
     struct batch near = *pass_batch(model, pass, layer);
     near.row_count -= far->row_count;
-    near.single_count = MIN(near.single_count, --near.sequence_count);
+    near.sequence_count--;
+    near.single_count = MIN(near.single_count, near.sequence_count);
     near.most_rows = far->near_most_rows;
     if (near.sequence_count > 0) {
         model->ops->attend(model->device, &near, shape, qkv, pages, out);

@@ -207,16 +207,23 @@ uint32_t scheduler_spare_blocks(const struct scheduler *scheduler)
 }
 
 // The spare blocks keep a newcomer from being preempted at once.
+static uint32_t blocks_wanted(const struct scheduler *scheduler, struct sequence *sequence)
+{
+    return sequence_blocks_wanted(sequence, &scheduler->pool) + scheduler_spare_blocks(scheduler);
+}
+
 static bool has_room(struct scheduler *scheduler, struct sequence *sequence)
 {
     if (scheduler->active_count == scheduler->params.max_sequences) {
         return false;
     }
     sequence->is_long = long_is_due(scheduler, sequence);
-    uint32_t wanted =
-        sequence_blocks_wanted(sequence, &scheduler->pool) + scheduler_spare_blocks(scheduler);
-    return scheduler->long_sequence ? !sequence->is_long && long_leaves_room(scheduler, wanted)
-                                    : wanted <= scheduler->pool.free_count;
+    if (scheduler->long_sequence &&
+        (sequence->is_long || !long_leaves_room(scheduler, blocks_wanted(scheduler, sequence)))) {
+        return false;
+    }
+    // What has just been spilled may have been a prefix that it was to share.
+    return blocks_wanted(scheduler, sequence) <= scheduler->pool.free_count;
 }
 
 // Asks the tiers for its KV, unless another sequence is loading the same. Returns its next state.

@@ -47,9 +47,11 @@ class Cluster(contextlib.ExitStack):
         return engine
 
 
-def prefill(server, prompt, **params):
+def prefill(server, prompt, cache_salt=None, **params):
     """Returns what the proxy is to pass on."""
-    answer = server.complete(prompt, max_tokens=1, kv_transfer_params=PREFILL_PARAMS | params)
+    answer = server.complete(
+        prompt, max_tokens=1, cache_salt=cache_salt, kv_transfer_params=PREFILL_PARAMS | params
+    )
     return answer["kv_transfer_params"]
 
 

@@ -1,8 +1,10 @@
 """A real store, and small helpers that the tests share."""
 
 import contextlib
+import mmap
 import os
 import signal
+import struct
 import subprocess
 import sys
 import textwrap
@@ -22,6 +24,16 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 class Store:
@@ -60,14 +72,8 @@ class Store:
         self.process.kill()
         self.process.wait()
 
-    @contextlib.contextmanager
     def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return frozen(self.process)
 
     def stat(self):
         with kvferry.Client(self.socket, lookup_only=True, require_store=True) as client:
@@ -80,6 +86,20 @@ class Store:
             assert data.count(content) == 1
             file.seek(data.index(content))
             file.write(bytes([content[0] ^ 1]))
+
+    def damage_in_ram(self, chunk, head=0, layer=0, group=0):
+        """Flips a bit of a cell. `chunk` counts the pool's shards of that head and group."""
+        links = Path(f"/proc/{self.process.pid}/fd").iterdir()
+        path = next(link for link in links if "kvferry-pool" in os.path.realpath(link))
+        place = struct.pack("<HH", group, head)
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as pool:
+            shards = [
+                at
+                for at in range(0, len(pool), 4096)
+                if pool[at : at + 4] == b"KVFS" and pool[at + 38 : at + 42] == place
+            ]
+            (offset,) = struct.unpack_from("<I", pool, shards[chunk] + 48 + layer * 24 + 8)
+            pool[shards[chunk] + offset + 3] ^= 0x40
 
 
 def run(*words, status=0, **environment):

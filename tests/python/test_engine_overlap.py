@@ -1,14 +1,10 @@
 """The engine computing beside its loads: the answers are those of a cold engine."""
 
 import contextlib
-import mmap
-import os
 import shutil
 import signal
-import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -91,20 +87,6 @@ def test_coded_layers_give_the_answer_of_resident_ones(checkpoint, folder, devic
     assert_same(loaded, resident, device)
 
 
-def damage_last_layer(store, head):
-    """Of the second chunk in the pool that has that head."""
-    links = Path(f"/proc/{store.process.pid}/fd").iterdir()
-    path = next(link for link in links if "kvferry-pool" in os.readlink(link))
-    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as pool:
-        shards = [
-            at
-            for at in range(0, len(pool), 4096)
-            if pool[at : at + 4] == b"KVFS" and pool[at + 40 : at + 42] == struct.pack("<H", head)
-        ]
-        (offset,) = struct.unpack_from("<I", pool, shards[1] + 48 + (LAYERS - 1) * 24 + 8)
-        pool[shards[1] + offset + 3] ^= 0x40
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_damage_beneath_a_step_voids_it_on_all_ranks(ranks, checkpoint, folder, device):
     def is_caught_in_a_step():
@@ -114,7 +96,7 @@ def test_damage_beneath_a_step_voids_it_on_all_ranks(ranks, checkpoint, folder, 
         ):
             cold = server.complete([*PREFIX, 1])
             empty_the_device(server)
-            damage_last_layer(store, head=3)
+            store.damage_in_ram(chunk=1, head=3, layer=LAYERS - 1)
             answer = server.complete([*PREFIX, 1])
             assert_same(answer, cold, device)
             assert sources(answer)[1] < CACHED

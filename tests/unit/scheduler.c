@@ -259,6 +259,83 @@ static void what_could_not_be_saved_is_offered_again_unless_it_was_purged(void *
     assert_int_equal(hit_after_failed_saves(true), 0);
 }
 
+// One full table and three with a window of 6.
+static void start_hybrid(uint32_t block_count, bool has_tiers)
+{
+    toy = (struct toy){.params = {.block_count = block_count, .max_sequences = 4, .max_rows = 8},
+                       .shape = {.table_count = 4, .window_tokens = {6, 0, 6, 6}},
+                       .has_tiers = has_tiers};
+    toy_open(&toy);
+}
+
+static void blocks_behind_a_window_are_freed(void **state)
+{
+    start_hybrid(256, true);
+    run_alone(0, JOB(80, 16));
+    uint32_t window_chunk_and_step = 3 * TOY_CHUNK_TOKENS / TOY_BLOCK_TOKENS;
+    assert_in_range(toy.most_used_blocks, 24, 24 + 3 * window_chunk_and_step);
+    finish();
+}
+
+static void a_device_hit_is_the_longest_prefix_that_every_table_serves(void **state)
+{
+    start_hybrid(36, false);
+    run_alone(0, JOB(64, 1));
+    assert_int_equal(run_alone(0, JOB(65, 1))->cached.device, 64);
+    assert_int_equal(run_alone(0, JOB(21, 1))->cached.device, 0); // its windows have been reused
+    finish();
+    start_hybrid(256, false);
+    run_alone(0, JOB(64, 1));
+    assert_int_equal(run_alone(0, JOB(21, 1))->cached.device, 20);
+    finish();
+}
+
+static void a_sliding_table_loads_only_its_window(void **state)
+{
+    start_hybrid(36, true);
+    run_alone(0, JOB(64, 1));
+    scheduler_close(&toy.scheduler);
+    toy_open(&toy);
+    assert_int_equal(run_alone(0, JOB(65, 1))->cached.ram, 64);
+    assert_int_equal(toy.loaded_count, 64 + 3 * TOY_CHUNK_TOKENS);
+    finish();
+}
+
+static void a_long_sequence_streams_only_what_the_pool_cannot_hold(void **state)
+{
+    start(12, 4, 8, true);
+    struct toy_job *job = toy_submit(&toy, 0, JOB(88, 8));
+    while (job->seen_count < 90) {
+        toy_round(&toy);
+    }
+    assert_int_equal(job->sequence.far_count, 96 - 12 * TOY_BLOCK_TOKENS);
+    finish();
+    assert_int_equal(toy.scheduler.counts.rows, 95);
+}
+
+static void short_sequences_run_beside_a_long_one_and_pass_the_next(void **state)
+{
+    start(12, 4, 8, true);
+    struct toy_job *first = toy_submit(&toy, 0, JOB(60, 36));
+    struct toy_job *second = toy_submit(&toy, 1, JOB(60, 1));
+    while (first->seen_count == 60) {
+        toy_round(&toy);
+    }
+    struct toy_job *brief = toy_submit(&toy, 2, JOB(12, 4));
+    finish();
+    assert_true(brief->end_rank == 0 && first->end_rank == 1 && second->end_rank == 2);
+    assert_int_equal(toy.scheduler.counts.preemptions, 0);
+}
+
+static void a_long_sequence_that_keeps_losing_its_keys_ends(void **state)
+{
+    start(12, 4, 8, true);
+    toy.loss_percent = 100;
+    assert_int_equal(run_alone(0, JOB(88, 8))->finish, FINISH_LOST);
+    assert_int_equal(toy.scheduler.counts.lost_streams, 3);
+    finish();
+}
+
 static void drafts_follow_the_latest_of_the_longest_matches(void **state)
 {
     static const uint32_t tokens[] = {7, 1, 2, 3, 9, 8, 1, 2, 3, 4, 2, 3, 5, 1, 2, 3};
@@ -300,6 +377,12 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_block_that_is_being_saved_is_not_given_up_for_a_shared_one),
         cmocka_unit_test(waiting_for_a_place_among_the_running_is_not_waiting_for_a_save),
         cmocka_unit_test(what_could_not_be_saved_is_offered_again_unless_it_was_purged),
+        cmocka_unit_test(blocks_behind_a_window_are_freed),
+        cmocka_unit_test(a_device_hit_is_the_longest_prefix_that_every_table_serves),
+        cmocka_unit_test(a_sliding_table_loads_only_its_window),
+        cmocka_unit_test(a_long_sequence_streams_only_what_the_pool_cannot_hold),
+        cmocka_unit_test(short_sequences_run_beside_a_long_one_and_pass_the_next),
+        cmocka_unit_test(a_long_sequence_that_keeps_losing_its_keys_ends),
         cmocka_unit_test(drafts_follow_the_latest_of_the_longest_matches),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -7,8 +7,6 @@ import json
 import random
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +18,7 @@ import transformers
 
 import kvferry
 from kvferry._servers import Server, running
+from kvferry._suites import Figures, make_parser, run_suites
 from kvferry._timing import FirstTokenTimer
 from kvferry.bench_transformers import SHAPES, build_model, medians_ms
 
@@ -27,8 +26,6 @@ BLOCK_TOKENS = 16
 CONVERSATIONS = 32
 TURNS = 5
 DECODE_STEPS = 64
-
-Figures = dict[str, Any]
 
 
 class Bench:
@@ -274,68 +271,34 @@ def compare(with_store: Figures, without: Figures) -> Figures:
     }
 
 
-SUITES = {
-    suite.__name__: suite
-    for suite in (
-        Bench.prefill,
-        Bench.decode,
-        Bench.ram_hit,
-        Bench.overlap,
-        Bench.slow_disk,
-        Bench.no_reuse,
-        Bench.multi_turn,
-        Bench.handoff,
-    )
-}
-
-
-def show(figures: Figures, indent: str = "") -> None:
-    for name, value in figures.items():
-        label = indent + name.replace("_", " ")
-        if isinstance(value, dict):
-            print(label)
-            show(value, indent + "  ")
-        else:
-            print(
-                f"{label:<36}{round(value, 3) if isinstance(value, float) else value}", flush=True
-            )
+SUITES = (
+    "prefill",
+    "decode",
+    "ram_hit",
+    "overlap",
+    "slow_disk",
+    "no_reuse",
+    "multi_turn",
+    "handoff",
+)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m kvferry.bench_serve", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (all)")
+    parser = make_parser("bench_serve", __doc__, SUITES, runs=5)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
-    parser.add_argument("--shrink", type=int, default=1, help="divides every count of tokens")
-    parser.add_argument("--runs", type=int, default=5, help="timed after warm-up (%(default)s)")
     parser.add_argument(
         "--compression",
         choices=["on", "off"],
         default="off",
         help="seeded KV shows what that costs, but not what it gains (%(default)s)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args()
-    if options.shrink < 1 or options.runs < 1:
-        parser.error("--shrink and --runs must be at least 1")
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"there is no suite {unknown.pop()!r}")
-    if not torch.cuda.is_available() and options.shape != "small":
-        parser.error(f"{options.shape} needs a CUDA device; on a CPU pass --shape small")
-    result: Figures = {}
-    with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
-        bench = Bench(
-            options.shape, options.shrink, options.runs, options.compression, Path(folder)
-        )
-        for name in options.suites or SUITES:
-            try:
-                result[name] = SUITES[name](bench)
-            except (OSError, subprocess.CalledProcessError) as error:
-                sys.exit(f"the benchmark failed: {error}")
-            torch.cuda.empty_cache()
-            if not options.json:
-                show({name: result[name]})
-    if options.json:
-        print(json.dumps(result))
+
+    def make_bench(options: argparse.Namespace, folder: Path) -> Bench:
+        if not torch.cuda.is_available() and options.shape != "small":
+            parser.error(f"{options.shape} needs a CUDA device; on a CPU pass --shape small")
+        return Bench(options.shape, options.shrink, options.runs, options.compression, folder)
+
+    run_suites(parser, SUITES, make_bench)
 
 
 if __name__ == "__main__":
