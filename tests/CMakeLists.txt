@@ -54,3 +54,6 @@ target_sources(test_route_choice PRIVATE ${PROJECT_SOURCE_DIR}/tools/route/choos
                                          ${PROJECT_SOURCE_DIR}/tools/route/prefixes.c)
 target_sources(test_transport PRIVATE support/transport_rig.c support/sanitizers.c)
 target_sources(test_transport_handshake PRIVATE support/transport_rig.c support/sanitizers.c)
+
+add_subdirectory(fuzz)
+add_subdirectory(simulation)
