@@ -29,6 +29,29 @@ __device__ inline uint32_t shared_address(const void *pointer)
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <typename Value> __device__ Value read_shared(uint32_t address)
+{
+    return *static_cast<const Value *>(__cvta_shared_to_generic(address));
+}
+
+// Two of a word's bytes, each extended by its sign to 16 bits.
+template <uint32_t LOW, uint32_t HIGH> __device__ uint32_t extend_bytes(uint32_t word)
+{
+    constexpr uint32_t choice = 0x8080 | LOW * 0x11 | HIGH * 0x1100;
+    uint32_t pair;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(choice));
+    return pair;
+}
+
+// Subnormals are kept.
+__device__ inline uint32_t multiply_bfloat16_pairs(uint32_t a, uint32_t b)
+{
+    constexpr uint32_t minus_zeros = 0x80008000U;
+    uint32_t pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(minus_zeros));
+    return pair;
+}
+
 __device__ inline float fast_exp2(float power)
 {
     float result;
@@ -42,6 +65,15 @@ __device__ inline void copy_async(uint32_t to, const void *from, bool present)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
                  : "r"(to), "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+// The same for 4 bytes.
+__device__ inline void copy_word_async(uint32_t to, const void *from, bool present)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :
+                 : "r"(to), "l"(__cvta_generic_to_global(from)), "r"(present ? 4 : 0)
                  : "memory");
 }
 

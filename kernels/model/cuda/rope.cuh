@@ -3,6 +3,8 @@
 #define KVFERRY_KERNELS_MODEL_CUDA_ROPE_CUH
 
 #include "kernels/model/cuda/device.cuh"
+#include "kernels/model/cuda/fp8.cuh"
+#include "kernels/model/cuda/latent_write.cuh"
 #include "kernels/model/cuda/pages.cuh"
 #include "kernels/model/cuda/reduce.cuh"
 #include "kernels/model/cuda/values.cuh"
@@ -44,13 +46,14 @@ struct Rope {
     const void *query_gains;
     const void *key_gains;
     void *qkv;
-    void *pages;
+    uint8_t *pages;
     PageLayout layout;
     uint32_t row_count;
     uint32_t head_count;
     uint32_t head_dim;
     uint32_t team_threads;
     float epsilon;
+    float norm_offset;
 };
 
 // A thread's share of a head: the same columns of both halves.
@@ -63,10 +66,10 @@ template <uint32_t COUNT> struct Halves {
         return {load<COUNT>(place), load<COUNT>(place + half_dim)};
     }
 
-    __device__ void norm(const Halves &gains, float factor)
+    __device__ void norm(const Halves &gains, float offset, float factor)
     {
-        low = scaled(product(low, gains.low), factor);
-        high = scaled(product(high, gains.high), factor);
+        low = scaled(product(low, shifted(gains.low, offset)), factor);
+        high = scaled(product(high, shifted(gains.high, offset)), factor);
     }
 
     // The low half of the angles holds cosines, and the high half sines.
@@ -80,6 +83,29 @@ template <uint32_t COUNT> struct Halves {
         }
     }
 };
+
+// `largest` is the largest size in the whole head.
+template <typename T, uint32_t COUNT>
+__device__ void write_part(const Rope &rope, int32_t slot, uint32_t kv_head, EntryPart part,
+                           uint32_t column, const Halves<COUNT> &own, float largest)
+{
+    uint32_t block = slot >> rope.layout.block_shift;
+    uint8_t *entry = rope.pages + rope.layout.entry(block, kv_head, slot);
+    uint32_t low = part * rope.head_dim + column;
+    uint32_t high = low + rope.head_dim / 2;
+    if (!rope.layout.is_fp8) {
+        store(reinterpret_cast<T *>(entry) + low, own.low);
+        store(reinterpret_cast<T *>(entry) + high, own.high);
+        return;
+    }
+    __nv_bfloat16 scale = __float2bfloat16_ru(fp8_scale(largest));
+    store_fp8(entry + low, own.low, __bfloat162float(scale));
+    store_fp8(entry + high, own.high, __bfloat162float(scale));
+    if (column == 0) {
+        uint8_t *scales = rope.pages + rope.layout.scales(block, kv_head, slot);
+        reinterpret_cast<__nv_bfloat16 *>(scales)[part] = scale;
+    }
+}
 
 // A team of lanes to each head of each row.
 template <typename T, uint32_t COUNT> __global__ void rotate_heads(const Rope rope)
@@ -107,27 +133,26 @@ template <typename T, uint32_t COUNT> __global__ void rotate_heads(const Rope ro
         squares =
             across_lanes<Sum>(dot(own.low, own.low) + dot(own.high, own.high), rope.team_threads);
     }
-    if (!has_work) {
-        return;
-    }
     bool is_value = head >= first_value_head;
-    if (!is_value) {
+    if (has_work && !is_value) {
         if (const void *gains = head < rope.head_count ? rope.query_gains : rope.key_gains) {
             own.norm(Halves<COUNT>::at(static_cast<const T *>(gains) + column, half_dim),
-                     rsqrtf(squares / rope.head_dim + rope.epsilon));
+                     rope.norm_offset, rsqrtf(squares / rope.head_dim + rope.epsilon));
         }
         own.rotate(angles);
     }
-    if (head >= rope.head_count) {
-        if (slot == NO_SLOT) {
-            return;
-        }
-        uint32_t kv_head = head - (is_value ? first_value_head : rope.head_count);
-        size_t entry = rope.layout.entry(slot >> rope.layout.block_shift, kv_head, slot);
-        place = static_cast<T *>(rope.pages) + (2 * entry + is_value) * rope.head_dim + column;
+    float largest = 0;
+    if (rope.layout.is_fp8) {
+        largest = across_lanes<Largest>(fmaxf(largest_size(own.low), largest_size(own.high)),
+                                        rope.team_threads);
     }
-    store(place, own.low);
-    store(place + half_dim, own.high);
+    if (has_work && head < rope.head_count) {
+        store(place, own.low);
+        store(place + half_dim, own.high);
+    } else if (slot != NO_SLOT) {
+        uint32_t kv_head = head - (is_value ? first_value_head : rope.head_count);
+        write_part<T>(rope, slot, kv_head, is_value ? VALUES : KEYS, column, own, largest);
+    }
 }
 
 inline void rope_write(device *gpu, const batch *step, const attention_shape *shape,
@@ -146,13 +171,14 @@ inline void rope_write(device *gpu, const batch *step, const attention_shape *sh
         query_norm ? query_norm->values : nullptr,
         key_norm ? key_norm->values : nullptr,
         qkv,
-        pages,
-        PageLayout::of(*shape),
+        static_cast<uint8_t *>(pages),
+        PageLayout::of(*shape, gpu->params.dtype),
         step->row_count,
         shape->head_count,
         shape->head_dim,
         team_threads,
         epsilon,
+        gpu->params.norm_offset,
     };
     uint32_t team_count = step->row_count * (shape->head_count + 2 * shape->kv_head_count);
     Grid grid = {divide_up(team_count * team_threads, ROPE_THREADS), ROPE_THREADS};
@@ -161,12 +187,6 @@ inline void rope_write(device *gpu, const batch *step, const attention_shape *sh
         auto kernel = thread_values == PACK ? rotate_heads<T, PACK> : rotate_heads<T, PACK / 2>;
         launch(gpu, "rotate_heads", kernel, grid, rope);
     });
-}
-
-inline void latent_write(device *gpu, const batch *, const attention_shape *, const float *,
-                         const weight *, float, latent_rows, void *)
-{
-    keep_failure(gpu, refuse(KVF_UNSUPPORTED, "this operation has no CUDA kernel"));
 }
 
 } // namespace model

@@ -135,6 +135,15 @@ template <uint32_t COUNT> __device__ Floats<COUNT> scaled(Floats<COUNT> values, 
     return values;
 }
 
+template <uint32_t COUNT> __device__ Floats<COUNT> shifted(Floats<COUNT> values, float offset)
+{
+#pragma unroll
+    for (uint32_t i = 0; i < COUNT; i++) {
+        values.at[i] += offset;
+    }
+    return values;
+}
+
 template <uint32_t COUNT> __device__ Floats<COUNT> product(Floats<COUNT> a, const Floats<COUNT> &b)
 {
 #pragma unroll

@@ -5,59 +5,28 @@
 
 #include <algorithm>
 
-#include "kernels/model/cuda/attention/decode.cuh"
+#include "kernels/model/cuda/attention/catalogue.cuh"
 #include "kernels/model/cuda/attention/plain.cuh"
-#include "kernels/model/cuda/attention/prefill.cuh"
 #include "kernels/model/cuda/device.cuh"
 
 namespace model
 {
 
-// Sequences differ in length, so decoding wants several rounds of blocks to even them out.
-constexpr uint32_t DECODE_ROUNDS = 4;
+// Each further tile of a narrow kernel reads a sequence's keys again.
+constexpr uint32_t MAX_NARROW_TILES = 2;
 
-// Each further tile of the decode kernel reads a sequence's keys again.
-constexpr uint32_t MAX_DECODE_TILES = 2;
+inline int most_shared_bytes = 0; // that this process's GPU gives to a block
 
-struct AttentionKernel {
-    void (*function)(Attention);
-    size_t shared_bytes;
-};
-
-struct MatrixKernels {
-    AttentionKernel decode;
-    AttentionKernel prefill;
-    void (*merge)(Attention);
-};
-
-template <typename T, uint32_t DIM>
-inline const MatrixKernels MATRIX_KERNELS = {
-    {attend_decode<T, DIM>, sizeof(DecodeMemory<T, DIM>)},
-    {attend_prefill<T, DIM>, sizeof(PrefillMemory<T, DIM>)},
-    merge_splits<T>,
-};
-
-constexpr uint32_t MATRIX_HEAD_DIMS[] = {64, 128};
-
-// NULL if there are none.
-inline const MatrixKernels *matrix_kernels(dtype type, uint32_t head_dim)
+inline bool fits(const AttentionKernel &kernel)
 {
-    const MatrixKernels *kernels = nullptr;
-    with_type(type, [&](auto value) {
-        using T = decltype(value);
-        if constexpr (!std::is_same_v<T, float>) {
-            if (head_dim == MATRIX_HEAD_DIMS[0]) {
-                kernels = &MATRIX_KERNELS<T, MATRIX_HEAD_DIMS[0]>;
-            } else if (head_dim == MATRIX_HEAD_DIMS[1]) {
-                kernels = &MATRIX_KERNELS<T, MATRIX_HEAD_DIMS[1]>;
-            }
-        }
-    });
-    return kernels;
+    return kernel.shared_bytes <= static_cast<size_t>(most_shared_bytes);
 }
 
 inline kvf_status grant_shared_memory(const AttentionKernel &kernel)
 {
+    if (!fits(kernel)) {
+        return KVF_OK;
+    }
     CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   static_cast<int>(kernel.shared_bytes)));
     CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -70,105 +39,140 @@ inline kvf_status open_attention(device *gpu)
 {
     constexpr int ampere = 80;
     cudaFuncAttributes attributes;
-    CUDA_TRY(cudaFuncGetAttributes(&attributes, attend_plain<float>));
+    CUDA_TRY(cudaFuncGetAttributes(&attributes, attend_plain<float, false>));
     gpu->has_matrix_kernels = attributes.ptxVersion >= ampere;
-    for (uint32_t head_dim : MATRIX_HEAD_DIMS) {
-        const MatrixKernels *kernels = matrix_kernels(gpu->params.dtype, head_dim);
-        if (kernels && gpu->has_matrix_kernels) {
-            STATUS_TRY(grant_shared_memory(kernels->decode));
-            STATUS_TRY(grant_shared_memory(kernels->prefill));
+    CUDA_TRY(cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                                    device_ordinal));
+    for (const MatrixKernels &kernels : MATRIX_KERNELS) {
+        if (gpu->has_matrix_kernels && kernels.type == gpu->params.dtype) {
+            STATUS_TRY(grant_shared_memory(kernels.narrow));
+            STATUS_TRY(grant_shared_memory(kernels.wide));
         }
     }
     return KVF_OK;
 }
 
-// Splits the keys as often as `wanted_blocks` asks for and the workspace has room for.
+// Splits the keys as often as the kernel asks for and the workspace has room for.
 inline void launch_tiles(device *gpu, const MatrixKernels &kernels, const AttentionKernel &kernel,
-                         Attention run, uint32_t tile_count, uint32_t wanted_blocks)
+                         Attention run, uint32_t tile_count)
 {
     uint32_t results = run.row_count * run.head_count;
-    uint32_t room = WORKSPACE_BYTES / sizeof(float) / (run.head_dim + 1);
-    uint32_t wanted_splits = wanted_blocks / (tile_count * run.layout.kv_head_count);
+    uint32_t room = WORKSPACE_BYTES / sizeof(float) / (run.value_dim + 1);
+    uint32_t wanted_splits =
+        kernel.wanted_blocks * gpu->multiprocessor_count / (tile_count * run.layout.kv_head_count);
     run.split_count = std::max(1U, std::min({wanted_splits, room / results, MAX_SPLITS}));
     run.partial_values = static_cast<float *>(gpu->workspace);
-    run.partial_levels = run.partial_values + size_t{room} * run.head_dim;
-    dim3 blocks(run.layout.kv_head_count, tile_count, run.split_count);
-    launch(gpu, "attention", kernel.function, {blocks, ATTENTION_THREADS, kernel.shared_bytes},
+    run.partial_levels = run.partial_values + size_t{room} * run.value_dim;
+    dim3 blocks = kernels.latent_dim > 0
+                      ? dim3(tile_count, 1, run.split_count)
+                      : dim3(run.layout.kv_head_count, tile_count, run.split_count);
+    launch(gpu, "attention", kernel.function, {blocks, kernel.block_threads, kernel.shared_bytes},
            run);
     if (run.split_count > 1) {
         launch(gpu, "merge_splits", kernels.merge,
-               {divide_up(results, ATTENTION_WARPS), ATTENTION_THREADS}, run);
+               {divide_up(results * warps_to_merge(run), ATTENTION_WARPS), ATTENTION_THREADS}, run);
     }
 }
 
-inline void attend_run(device *gpu, const MatrixKernels &kernels, const Attention &run,
-                       uint32_t most_rows)
+inline void attend_run(device *gpu, const MatrixKernels &kernels, Attention run, uint32_t most_rows)
 {
-    if (run.sequence_count == 0) {
+    if (run.row_count == 0) {
         return;
     }
-    uint32_t decode_tiles = divide_up(most_rows * run.group, DECODE_QUERIES);
-    if (most_rows == 1 || decode_tiles <= MAX_DECODE_TILES) {
-        launch_tiles(gpu, kernels, kernels.decode, run, run.sequence_count * decode_tiles,
-                     gpu->multiprocessor_count * DECODE_RESIDENT_BLOCKS * DECODE_ROUNDS);
-    } else {
-        launch_tiles(gpu, kernels, kernels.prefill, run,
-                     tiles_before(run, run.sequence_count, run.first_row + run.row_count),
-                     gpu->multiprocessor_count * PREFILL_RESIDENT_BLOCKS);
+    uint32_t most_queries = most_rows * run.group;
+    bool are_few = most_queries <= MAX_NARROW_TILES * kernels.narrow.tile_queries ||
+                   (most_rows == 1 && kernels.latent_dim == 0);
+    const AttentionKernel &kernel = are_few || !fits(kernels.wide) ? kernels.narrow : kernels.wide;
+    uint32_t tile_count =
+        run.tiles_before(run.sequence_count, run.first_row + run.row_count, kernel.tile_queries);
+    if (are_few || run.row_count == most_rows * run.sequence_count) {
+        run.sequence_tiles = divide_up(most_queries, kernel.tile_queries);
+        tile_count = run.sequence_count * run.sequence_tiles;
     }
+    launch_tiles(gpu, kernels, kernel, run, tile_count);
 }
 
-inline Attention whole_batch(const batch &step, const attention_shape &shape)
+template <bool IS_FP8> void launch_plain(device *gpu, const Attention &run)
 {
-    Attention whole = {};
-    whole.sequences = step.sequences;
-    whole.blocks = step.blocks;
-    whole.layout = PageLayout::of(shape);
-    whole.sequence_count = step.sequence_count;
-    whole.row_count = step.row_count;
-    whole.head_count = shape.head_count;
-    whole.head_dim = shape.head_dim;
-    whole.group = shape.head_count / shape.kv_head_count;
-    uint32_t widest = INT32_MAX / whole.group; // see Tile::lead
-    whole.window_tokens = shape.window_tokens == 0 ? widest : std::min(shape.window_tokens, widest);
-    whole.scale = static_cast<float>(shape.scale * M_LOG2E);
-    return whole;
+    with_type(gpu->params.dtype, [&](auto type) {
+        using T = decltype(type);
+        Grid grid = {dim3(run.row_count, run.head_count), ATTENTION_THREADS,
+                     sizeof(PlainMemory<T, IS_FP8>)};
+        launch(gpu, "attend_plain", attend_plain<T, IS_FP8>, grid, run);
+    });
+}
+
+// The first `single_count` sequences have one row each.
+inline void attend_all(device *gpu, const attention_shape &shape, const Attention &all,
+                       uint32_t single_count, uint32_t most_rows)
+{
+    const MatrixKernels *kernels = matrix_kernels(gpu->params.dtype, shape);
+    if (!kernels || !gpu->has_matrix_kernels) {
+        return shape.is_fp8 ? launch_plain<true>(gpu, all) : launch_plain<false>(gpu, all);
+    }
+    Attention singles = all;
+    singles.sequence_count = single_count;
+    singles.row_count = single_count;
+    attend_run(gpu, *kernels, singles, 1);
+
+    Attention others = all;
+    others.sequences += single_count;
+    others.sequence_count -= single_count;
+    others.first_row += single_count;
+    others.row_count -= single_count;
+    attend_run(gpu, *kernels, others, most_rows);
+}
+
+// It has no sequences yet.
+inline Attention attention_for(const device *gpu, const attention_shape &shape, const void *qkv,
+                               const void *pages)
+{
+    Attention all = {};
+    all.qkv = qkv;
+    all.pages = static_cast<const uint8_t *>(pages);
+    all.layout = PageLayout::of(shape, gpu->params.dtype);
+    all.end_key = UINT32_MAX;
+    all.head_count = shape.head_count;
+    all.row_heads = shape.head_count + (shape.latent_dim > 0 ? 0 : 2 * shape.kv_head_count);
+    all.head_dim = shape.head_dim;
+    all.value_dim = value_dim(&shape);
+    all.group = shape.head_count / shape.kv_head_count;
+    uint32_t widest = INT32_MAX / all.group; // see Tile::lead
+    all.window_tokens = shape.window_tokens == 0 ? widest : std::min(shape.window_tokens, widest);
+    all.scale = static_cast<float>(shape.scale * M_LOG2E);
+    return all;
 }
 
 inline void attend(device *gpu, const batch *step, const attention_shape *shape, const void *qkv,
                    const void *pages, void *out)
 {
-    Attention whole = whole_batch(*step, *shape);
-    whole.qkv = qkv;
-    whole.pages = pages;
-    whole.out = out;
-    const MatrixKernels *kernels = matrix_kernels(gpu->params.dtype, shape->head_dim);
-    if (!kernels || !gpu->has_matrix_kernels || shape->block_tokens < MATRIX_SIDE ||
-        shape->scale <= 0) {
-        Grid grid = {dim3(step->row_count, shape->head_count), ATTENTION_THREADS,
-                     sizeof(PlainMemory)};
-        with_type(gpu->params.dtype, [&](auto type) {
-            launch(gpu, "attend_plain", attend_plain<decltype(type)>, grid, whole);
-        });
-        return;
-    }
-    Attention singles = whole;
-    singles.sequence_count = step->single_count;
-    singles.row_count = step->single_count;
-    attend_run(gpu, *kernels, singles, 1);
-
-    Attention others = whole;
-    others.sequences += step->single_count;
-    others.sequence_count -= step->single_count;
-    others.first_row = step->single_count;
-    others.row_count -= step->single_count;
-    attend_run(gpu, *kernels, others, step->most_rows);
+    Attention all = attention_for(gpu, *shape, qkv, pages);
+    all.sequences = step->sequences;
+    all.sequence_count = step->sequence_count;
+    all.blocks = step->blocks;
+    all.row_count = step->row_count;
+    all.out = out;
+    attend_all(gpu, *shape, all, step->single_count, step->most_rows);
 }
 
-inline void attend_turn(device *gpu, const turn *, const attention_shape *, const void *,
-                        const void *, void *)
+// A turn before the last ends on a whole step, so the kernels need no mask for its end.
+inline void attend_turn(device *gpu, const turn *keys, const attention_shape *shape,
+                        const void *qkv, const void *pages, void *out)
 {
-    keep_failure(gpu, refuse(KVF_UNSUPPORTED, "this operation has no CUDA kernel"));
+    static_assert(TURN_KEY_MULTIPLE % STEP_KEYS == 0);
+    uint32_t token_count = keys->first_position + keys->row_count;
+    int32_t blocks_before = static_cast<int32_t>(keys->first_key / shape->block_tokens);
+    Attention all = attention_for(gpu, *shape, qkv, pages);
+    all.of_turn = {keys->first_row, keys->row_count, token_count, -blocks_before};
+    all.sequence_count = 1;
+    all.blocks = keys->blocks;
+    all.first_row = keys->first_row;
+    all.row_count = keys->row_count;
+    all.first_key = keys->first_key;
+    all.end_key = keys->end_key;
+    all.carry = keys->carry;
+    all.out = keys->end_key == token_count ? out : nullptr;
+    attend_all(gpu, *shape, all, 0, keys->row_count);
 }
 
 } // namespace model

@@ -12,10 +12,13 @@ namespace model
 {
 
 constexpr uint32_t DECODE_QUERIES = MATRIX_SIDE;
-constexpr uint32_t DECODE_STAGES = 2;
-constexpr uint32_t DECODE_RESIDENT_BLOCKS = 3; // what Hopper's shared memory holds
 
-template <typename T, uint32_t DIM> struct DecodeMemory {
+// Several blocks share a multiprocessor, each with a ring of about 64 KiB at most.
+template <uint32_t DIM, bool IS_FP8>
+constexpr uint32_t DECODE_STAGES = (DIM <= 128 ? 2 : 1) + IS_FP8;
+template <uint32_t DIM> constexpr uint32_t DECODE_RESIDENT_BLOCKS = DIM <= 128 ? 3 : 2;
+
+template <typename T, uint32_t DIM, bool IS_FP8> struct DecodeMemory {
     struct Outcome {
         float values[DECODE_QUERIES][DIM + PACK]; // padded to spread the queries over the banks
         float levels[DECODE_QUERIES];
@@ -23,16 +26,18 @@ template <typename T, uint32_t DIM> struct DecodeMemory {
 
     T queries[DECODE_QUERIES][DIM];
     union {
-        T ring[DECODE_STAGES][2][MATRIX_SIDE][DIM]; // keys, then values
+        // Keys, then values.
+        uint8_t ring[DECODE_STAGES<DIM, IS_FP8>][2][MATRIX_SIDE]
+                    [EntryPanel<DIM, IS_FP8>::ROW_BYTES];
         Outcome outcome;
     } warps[ATTENTION_WARPS];
 };
 
 // A warp's keys and values on their way. It looks each block up one turn before it is needed.
-template <typename T, uint32_t DIM> class EntryRing
+template <uint32_t DIM, bool IS_FP8> class EntryRing
 {
     const Tile &tile;
-    Panel<DIM> ring;
+    EntryPanel<DIM, IS_FP8> ring;
     uint32_t next_key;
     uint32_t next_block;
 
@@ -43,7 +48,7 @@ template <typename T, uint32_t DIM> class EntryRing
     {
     }
 
-    __device__ Panel<DIM> panel(uint32_t stage, EntryPart part) const
+    __device__ EntryPanel<DIM, IS_FP8> panel(uint32_t stage, EntryPart part) const
     {
         return ring.from_row((2 * stage + part) * MATRIX_SIDE);
     }
@@ -54,8 +59,8 @@ template <typename T, uint32_t DIM> class EntryRing
         uint32_t block = next_block;
         next_block = tile.block_of(next_key + STEP_KEYS);
         if (next_key < tile.split_end) {
-            fetch_entries<T>(tile, KEYS, block, next_key, panel(stage, KEYS));
-            fetch_entries<T>(tile, VALUES, block, next_key, panel(stage, VALUES));
+            fetch_entries<DIM, IS_FP8>(tile, KEYS, block, next_key, panel(stage, KEYS));
+            fetch_entries<DIM, IS_FP8>(tile, VALUES, block, next_key, panel(stage, VALUES));
         }
         commit_copies();
         next_key += STEP_KEYS;
@@ -67,56 +72,64 @@ template <typename Warp, typename Outcome> __device__ void set_down(Warp &warp, 
     warp.finish();
 #pragma unroll
     for (uint32_t own = 0; own < Warp::LANE_QUERIES; own++) {
-        uint32_t query = Warp::query_of(own);
-        if (Warp::column_of(0) == 0) {
+        uint32_t query = query_of(own);
+        if (key_of(0) == 0) {
             outcome.levels[query] = warp.level(own);
         }
 #pragma unroll
-        for (uint32_t pair = 0; pair < Warp::LANE_PAIRS; pair++) {
-            store(&outcome.values[query][Warp::column_of(pair)], warp.result(own, pair));
+        for (uint32_t pair = 0; pair < Warp::Sums::LANE_PAIRS; pair++) {
+            store(&outcome.values[query][Warp::Sums::column_of(pair)],
+                  warp.sums.pair_at(own, pair));
         }
     }
 }
 
-template <typename T, uint32_t DIM>
-__device__ void merge_outcomes(const Tile &tile, const DecodeMemory<T, DIM> &memory)
+template <typename T, uint32_t DIM, bool IS_FP8>
+__device__ void merge_outcomes(const Tile &tile, const DecodeMemory<T, DIM, IS_FP8> &memory)
 {
-    for (uint32_t i = threadIdx.x * MERGE_VALUES; i < tile.query_count * DIM;
-         i += ATTENTION_THREADS * MERGE_VALUES) {
-        uint32_t query = i / DIM;
-        uint32_t column = i % DIM;
+    uint32_t column = threadIdx.x * MERGE_VALUES % DIM;
+    for (uint32_t first = 0; first < tile.query_count;
+         first += ATTENTION_THREADS * MERGE_VALUES / DIM) {
+        uint32_t wanted = first + threadIdx.x * MERGE_VALUES / DIM;
+        uint32_t query = min(wanted, tile.query_count - 1);
         Partial merged = merge_warps([&](uint32_t warp) {
             const auto &outcome = memory.warps[warp].outcome;
             return Partial{load<MERGE_VALUES>(&outcome.values[query][column]),
                            outcome.levels[query]};
         });
-        Result<T> result(tile, query);
-        result.write(column, merged.values);
-        if (column == 0) {
-            result.write_level(merged.level);
+        const auto result = Result<T>::of(tile, query, merged.level);
+        if (tile.launch.carry) {
+            __syncthreads(); // every thread has read the carried level
+        }
+        if (query == wanted) {
+            result.write(column, merged.values);
+            if (column == 0) {
+                result.write_level();
+            }
         }
     }
 }
 
-template <typename T, uint32_t DIM> __device__ void decode_tile(const Tile &tile)
+template <typename T, uint32_t DIM, bool IS_FP8> __device__ void decode_tile(const Tile &tile)
 {
-    auto &memory = shared_memory<DecodeMemory<T, DIM>>();
+    constexpr uint32_t stages = DECODE_STAGES<DIM, IS_FP8>;
+    auto &memory = shared_memory<DecodeMemory<T, DIM, IS_FP8>>();
     const Panel<DIM> queries = {shared_address(memory.queries)};
     uint32_t first_key = tile.split_begin + warp_index() * MATRIX_SIDE;
-    EntryRing<T, DIM> ring(tile, memory.warps[warp_index()].ring, first_key);
-    fetch_queries<T>(tile, DECODE_QUERIES, queries);
+    EntryRing<DIM, IS_FP8> ring(tile, memory.warps[warp_index()].ring, first_key);
+    fetch_queries<T, DIM, IS_FP8>(tile, DECODE_QUERIES, queries);
     commit_copies();
 #pragma unroll
-    for (uint32_t stage = 0; stage < DECODE_STAGES; stage++) {
+    for (uint32_t stage = 0; stage < stages; stage++) {
         ring.refill(stage);
     }
-    await_copies<DECODE_STAGES>();
+    await_copies<stages>();
     __syncthreads(); // the queries are here
 
-    WarpAttention<T, DIM, DECODE_QUERIES, MATRIX_SIDE> warp;
+    WarpAttention<T, DIM, IS_FP8, DECODE_QUERIES, MATRIX_SIDE> warp;
     uint32_t stage = 0;
     for (uint32_t key = first_key; key < tile.split_end; key += STEP_KEYS) {
-        await_copies<DECODE_STAGES - 1>();
+        await_copies<stages - 1>();
         __syncwarp(); // every lane's share of this stage is here
         warp.score(queries, ring.panel(stage, KEYS));
         warp.mask(tile, 0, key);
@@ -124,29 +137,21 @@ template <typename T, uint32_t DIM> __device__ void decode_tile(const Tile &tile
         warp.accumulate(ring.panel(stage, VALUES));
         __syncwarp(); // every lane is done with it
         ring.refill(stage);
-        stage = (stage + 1) % DECODE_STAGES;
+        stage = (stage + 1) % stages;
     }
     set_down(warp, memory.warps[warp_index()].outcome);
     __syncthreads(); // every outcome is there
     merge_outcomes(tile, memory);
 }
 
-// The grid's y gives every sequence the same number of tiles.
-template <typename T, uint32_t DIM>
+// In its grid x is the KV head and y the tile.
+template <typename T, uint32_t DIM, bool IS_FP8>
 __global__ __launch_bounds__(ATTENTION_THREADS,
-                             DECODE_RESIDENT_BLOCKS) void attend_decode(const Attention launch)
+                             DECODE_RESIDENT_BLOCKS<DIM>) void attend_decode(const Attention launch)
 {
     if constexpr (HAS_MATRIX_INSTRUCTIONS) {
-        uint32_t tiles = gridDim.y / launch.sequence_count;
-        const batch_sequence sequence = launch.sequences[blockIdx.y / tiles];
-        uint32_t first_query = blockIdx.y % tiles * DECODE_QUERIES;
-        if (first_query >= sequence.row_count * launch.group) {
-            return;
-        }
-        const Tile tile(launch, sequence, first_query, DECODE_QUERIES);
-        if (!pass_if_empty<T>(tile)) {
-            decode_tile<T, DIM>(tile);
-        }
+        with_tile<DECODE_QUERIES>(launch, blockIdx.x, blockIdx.y,
+                                  [](const Tile &tile) { decode_tile<T, DIM, IS_FP8>(tile); });
     }
 }
 

@@ -2,14 +2,15 @@
 #ifndef KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_MERGE_CUH
 #define KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_MERGE_CUH
 
-#include "kernels/model/cuda/attention/tile.cuh"
+#include "kernels/model/cuda/attention/result.cuh"
 
 namespace model
 {
 
 constexpr uint32_t MERGE_VALUES = 4; // to a thread
+constexpr uint32_t MERGE_COLUMNS = WARP_THREADS * MERGE_VALUES;
 
-// Some columns of a result, and log2 of its softmax's denominator: -INFINITY if it had no keys.
+// Some columns of a result, and its level.
 struct Partial {
     Floats<MERGE_VALUES> values;
     float level;
@@ -35,24 +36,33 @@ template <typename PartialOf> __device__ Partial merge_warps(PartialOf partial_o
     return {scaled(sums, softmax_factor(total)), top + log2f(total)};
 }
 
-// A warp to each head of each row, for heads of up to 128. A lane weighs one split, and then sums
-// some columns of all of them. An empty split has written no values.
+// For the sizes that are split, the warps of a result lie in one block.
+__host__ __device__ inline uint32_t warps_to_merge(const Attention &launch)
+{
+    return divide_up(launch.value_dim, MERGE_COLUMNS);
+}
+
+// A warp to MERGE_COLUMNS of each head of each row. A lane weighs one split, and then sums some
+// columns of all of them. An empty split has written no values.
 template <typename T>
 __global__ __launch_bounds__(ATTENTION_THREADS) void merge_splits(const Attention launch)
 {
     constexpr uint32_t in_flight = 8;
-    size_t index = blockIdx.x * ATTENTION_WARPS + warp_index();
-    if (index >= launch.row_count * launch.head_count) {
-        return;
-    }
-    size_t first = index * launch.split_count;
+    uint32_t warp = blockIdx.x * ATTENTION_WARPS + warp_index();
     uint32_t lane = lane_index();
-    float level = lane < launch.split_count ? launch.partial_levels[first + lane] : -INFINITY;
-    float share = exp2f(level - softmax_base(across_lanes<Largest>(level)));
-    share *= softmax_factor(across_lanes<Sum>(share));
+    uint32_t wanted = warp / warps_to_merge(launch);
+    uint32_t index = min(wanted, launch.row_count * launch.head_count - 1);
+    uint32_t column = warp % warps_to_merge(launch) * MERGE_COLUMNS + lane * MERGE_VALUES;
+    bool has_work = index == wanted && column < launch.value_dim;
 
-    uint32_t column = lane * MERGE_VALUES;
-    const float *values = launch.partial_values + first * launch.head_dim + column;
+    size_t first = size_t{index} * launch.split_count;
+    float level = lane < launch.split_count ? launch.partial_levels[first + lane] : -INFINITY;
+    float top = across_lanes<Largest>(level);
+    float share = exp2f(level - softmax_base(top));
+    float total = across_lanes<Sum>(share);
+    share *= softmax_factor(total);
+
+    const float *values = launch.partial_values + first * launch.value_dim + column;
     Floats<MERGE_VALUES> sums = {};
     for (uint32_t split = 0; split < launch.split_count; split += in_flight) {
         float shares[in_flight];
@@ -60,8 +70,8 @@ __global__ __launch_bounds__(ATTENTION_THREADS) void merge_splits(const Attentio
 #pragma unroll
         for (uint32_t i = 0; i < in_flight; i++) {
             shares[i] = __shfl_sync(ALL_LANES, share, split + i);
-            if (shares[i] != 0 && column < launch.head_dim) {
-                loaded[i] = load<MERGE_VALUES>(values + (split + i) * launch.head_dim);
+            if (shares[i] != 0 && has_work) {
+                loaded[i] = load<MERGE_VALUES>(values + (split + i) * launch.value_dim);
             }
         }
 #pragma unroll
@@ -69,9 +79,15 @@ __global__ __launch_bounds__(ATTENTION_THREADS) void merge_splits(const Attentio
             add_scaled(sums, loaded[i], shares[i]);
         }
     }
-    if (column < launch.head_dim) {
-        index += size_t{launch.first_row} * launch.head_count;
-        store(static_cast<T *>(launch.out) + index * launch.head_dim + column, sums);
+    const auto result = Result<T>::whole(launch, index, top + log2f(total));
+    if (launch.carry) {
+        __syncthreads(); // every thread has read the carried level
+    }
+    if (has_work) {
+        result.write(column, sums);
+        if (column == 0) {
+            result.write_level();
+        }
     }
 }
 

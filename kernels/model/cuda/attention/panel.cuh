@@ -8,14 +8,16 @@
 namespace model
 {
 
+constexpr uint32_t PIECE_BYTES = 16;
+constexpr uint32_t LINE_PIECES = 8; // a cache line, and all the banks of shared memory
+
 // Rows of one head's 16-bit values, in *pieces* of 16 bytes. Piece p of row r lies at place
 // p ^ (r % 8), so the same piece of eight rows covers all the banks, as do eight pieces of a row.
 template <uint32_t DIM> struct Panel {
-    static constexpr uint32_t PIECE_BYTES = 16;
     static constexpr uint32_t ROW_PIECES = DIM / PACK;
     static constexpr uint32_t ROW_BYTES = ROW_PIECES * PIECE_BYTES;
-    static constexpr uint32_t SWIZZLE = 8;
-    static_assert(ROW_PIECES % SWIZZLE == 0 && WARP_THREADS % ROW_PIECES == 0);
+    static constexpr uint32_t SWIZZLE = LINE_PIECES;
+    static_assert(ROW_PIECES % SWIZZLE == 0);
 
     uint32_t address;
 
@@ -36,8 +38,34 @@ template <uint32_t DIM> struct Panel {
     }
 };
 
-// The whole block calls this. Rows past the tile's queries become zeros.
-template <typename T, uint32_t DIM>
+// Rows of fp8 values with their scales behind them. An odd count of pieces spreads the same piece
+// of eight rows over all the banks.
+template <uint32_t PIECES> struct Fp8Panel {
+    static constexpr uint32_t ROW_PIECES = PIECES;
+    static constexpr uint32_t ROW_BYTES = ROW_PIECES * PIECE_BYTES;
+    static_assert(ROW_PIECES % 2 == 1);
+
+    uint32_t address;
+
+    __device__ Fp8Panel from_row(uint32_t row) const
+    {
+        return {address + row * ROW_BYTES};
+    }
+
+    __device__ uint32_t at(uint32_t lane_row, uint32_t lane_piece, uint32_t row,
+                           uint32_t piece) const
+    {
+        return address + (lane_row + row) * ROW_BYTES + (lane_piece + piece) * PIECE_BYTES;
+    }
+};
+
+// For keys or for values.
+template <uint32_t DIM, bool IS_FP8>
+using EntryPanel = std::conditional_t<IS_FP8, Fp8Panel<DIM / PIECE_BYTES + 1>, Panel<DIM>>;
+
+// The whole block calls this. Rows past the tile's queries become zeros. For fp8 keys, the even
+// words of each two pieces go to the first and the odd ones to the second: see key_operand.
+template <typename T, uint32_t DIM, bool IS_FP8>
 __device__ void fetch_queries(const Tile &tile, uint32_t row_count, Panel<DIM> panel)
 {
     constexpr uint32_t pieces = Panel<DIM>::ROW_PIECES;
@@ -45,38 +73,51 @@ __device__ void fetch_queries(const Tile &tile, uint32_t row_count, Panel<DIM> p
 #pragma unroll 2
     for (uint32_t row = threadIdx.x / pieces; row < row_count; row += ATTENTION_THREADS / pieces) {
         uint32_t query = min(row, tile.query_count - 1);
-        size_t offset = tile.launch.query_offset(tile.row_of(query), tile.head_of(query));
-        copy_async(panel.at(row, piece, 0, 0),
-                   static_cast<const T *>(tile.launch.qkv) + offset + piece * PACK, row == query);
+        const T *from = static_cast<const T *>(tile.launch.qkv) + piece * PACK +
+                        tile.launch.query_offset(tile.row_of(query), tile.head_of(query));
+        if constexpr (IS_FP8) {
+#pragma unroll
+            for (uint32_t word = 0; word < PACK / 2; word++) {
+                uint32_t place = piece % 2 * 2 + word / 2;
+                copy_word_async(panel.at(row, piece / 2 * 2, 0, word % 2) + place * sizeof word,
+                                from + 2 * word, row == query);
+            }
+        } else {
+            copy_async(panel.at(row, piece, 0, 0), from, row == query);
+        }
     }
 }
 
-enum EntryPart {
-    KEYS,
-    VALUES,
-};
-
 // A warp calls this for MATRIX_SIDE tokens, which lie in one block. Those that the tile does not
 // see become zeros: a weight of 0 would not cancel a NaN.
-template <typename T, uint32_t DIM>
+template <uint32_t DIM, bool IS_FP8>
 __device__ void fetch_entries(const Tile &tile, EntryPart part, uint32_t block, uint32_t first_key,
-                              Panel<DIM> panel)
+                              EntryPanel<DIM, IS_FP8> panel)
 {
-    constexpr uint32_t line_pieces = Panel<DIM>::SWIZZLE; // neighbouring lanes read a cache line
-    uint32_t lane_row = lane_index() / line_pieces;
-    uint32_t lane_piece = lane_index() % line_pieces;
-    size_t entry = tile.launch.layout.entry(block, blockIdx.x, first_key + lane_row);
-    const T *from =
-        static_cast<const T *>(tile.launch.pages) + (2 * entry + part) * DIM + lane_piece * PACK;
-    uint32_t past_begin = first_key + lane_row - tile.seen_begin; // wraps around before it
+    constexpr uint32_t part_bytes = IS_FP8 ? DIM : 2 * DIM;
+    constexpr uint32_t pieces = part_bytes / PIECE_BYTES;
+    constexpr uint32_t row_lanes = pieces < LINE_PIECES ? pieces : LINE_PIECES;
+    const PageLayout &layout = tile.launch.layout;
+    uint32_t lane_row = lane_index() / row_lanes;
+    uint32_t lane_piece = lane_index() % row_lanes;
+    const uint8_t *from = tile.launch.pages +
+                          layout.entry(block, tile.kv_head, first_key + lane_row) +
+                          part * part_bytes + lane_piece * PIECE_BYTES;
+    uint32_t past_begin = first_key - tile.seen_begin; // wraps around before it
+    uint32_t seen_count = tile.seen_end - tile.seen_begin;
 #pragma unroll
-    for (uint32_t row = 0; row < MATRIX_SIDE; row += WARP_THREADS / line_pieces) {
-        bool is_seen = past_begin + row < tile.seen_end - tile.seen_begin;
+    for (uint32_t row = 0; row < MATRIX_SIDE; row += WARP_THREADS / row_lanes) {
+        bool is_seen = past_begin + lane_row + row < seen_count;
 #pragma unroll
-        for (uint32_t piece = 0; piece < Panel<DIM>::ROW_PIECES; piece += line_pieces) {
+        for (uint32_t piece = 0; piece < pieces; piece += row_lanes) {
             copy_async(panel.at(lane_row, lane_piece, row, piece),
-                       from + row * 2 * DIM + piece * PACK, is_seen);
+                       from + row * 2 * part_bytes + piece * PIECE_BYTES, is_seen);
         }
+    }
+    if (uint32_t row = lane_index(); IS_FP8 && row < MATRIX_SIDE) {
+        copy_word_async(panel.at(row, 0, 0, pieces),
+                        tile.launch.pages + layout.scales(block, tile.kv_head, first_key + row),
+                        past_begin + row < seen_count);
     }
 }
 

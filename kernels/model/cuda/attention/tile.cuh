@@ -21,34 +21,63 @@ constexpr uint32_t STEP_KEYS = ATTENTION_WARPS * MATRIX_SIDE;
 constexpr uint32_t LEAST_SPLIT_STEPS = 2;
 constexpr uint32_t MAX_SPLITS = WARP_THREADS;
 
-// One launch, for a run of the batch's sequences. In its grid x is the KV head and z the split.
+// One launch, for a run of the batch's sequences or for a turn. In its grid z is the split.
 struct Attention {
-    const batch_sequence *sequences;
+    const batch_sequence *sequences; // NULL in a turn
+    batch_sequence of_turn;
     const int32_t *blocks;
     const void *qkv;
-    const void *pages;
-    void *out;
-    float *partial_values; // [row - first_row][head][split][head_dim]
-    float *partial_levels; // [row - first_row][head][split]: log2 of the softmax's denominator
+    const uint8_t *pages;
+    void *out;             // NULL if there are turns to come
+    float *carry;          // [row - first_row][head]: the values, then their level
+    float *partial_values; // [row - first_row][head][split][value_dim]
+    float *partial_levels; // [row - first_row][head][split]
     PageLayout layout;
     uint32_t sequence_count;
+    uint32_t sequence_tiles; // if not 0, every sequence is given this many
     uint32_t first_row;
     uint32_t row_count;
+    uint32_t first_key; // the carry stands for those before
+    uint32_t end_key;
     uint32_t head_count;
+    uint32_t row_heads; // in `qkv`
     uint32_t head_dim;
+    uint32_t value_dim;
     uint32_t group;
     uint32_t window_tokens; // if there is none, more than any sequence has
     uint32_t split_count;
     float scale; // for powers of 2
 
+    __device__ batch_sequence sequence(uint32_t index) const
+    {
+        batch_sequence found = of_turn;
+        if (sequences) {
+            found = sequences[index];
+        }
+        return found;
+    }
+
     __device__ size_t query_offset(uint32_t row, uint32_t head) const
     {
-        return (size_t{row} * (head_count + 2 * layout.kv_head_count) + head) * head_dim;
+        return (size_t{row} * row_heads + head) * head_dim;
+    }
+
+    __device__ size_t result_index(uint32_t row, uint32_t head) const
+    {
+        return size_t{row - first_row} * head_count + head;
+    }
+
+    // Numbers tiles of any count to a sequence without a table, at the price of one idle number a
+    // sequence at most.
+    __host__ __device__ uint32_t tiles_before(uint32_t sequence, uint32_t its_first_row,
+                                              uint32_t tile_queries) const
+    {
+        return (its_first_row - first_row) * group / tile_queries + sequence;
     }
 
     __device__ uint32_t first_seen_by(uint32_t position) const
     {
-        return position < window_tokens ? 0 : position + 1 - window_tokens;
+        return position < window_tokens ? first_key : position + 1 - window_tokens;
     }
 
     // The last sequence for which start_of(sequence) <= target.
@@ -83,6 +112,7 @@ __device__ inline float softmax_factor(float total)
 struct Tile {
     const Attention &launch;
     const int32_t *blocks;
+    uint32_t kv_head;
     uint32_t first_row;      // of the sequence
     uint32_t first_position; // of that row
     uint32_t first_query;
@@ -93,9 +123,9 @@ struct Tile {
     uint32_t split_end;
 
     // `first` must be one of the sequence's queries.
-    __device__ Tile(const Attention &launch, const batch_sequence &sequence, uint32_t first,
-                    uint32_t most_queries)
-        : launch(launch), blocks(launch.blocks + sequence.first_block),
+    __device__ Tile(const Attention &launch, const batch_sequence &sequence, uint32_t kv_head,
+                    uint32_t first, uint32_t most_queries)
+        : launch(launch), blocks(launch.blocks + sequence.first_block), kv_head(kv_head),
           first_row(sequence.first_row), first_position(sequence.token_count - sequence.row_count),
           first_query(first),
           query_count(min(most_queries, sequence.row_count * launch.group - first))
@@ -103,6 +133,7 @@ struct Tile {
         bool is_padding = sequence.token_count == 0;
         seen_begin = is_padding ? 0 : launch.first_seen_by(first_position + first / launch.group);
         seen_end = is_padding ? 0 : first_position + divide_up(first + query_count, launch.group);
+        seen_end = min(seen_end, launch.end_key);
         uint32_t begin = seen_begin / MATRIX_SIDE * MATRIX_SIDE;
         uint32_t steps = divide_up(divide_up(seen_end - begin, STEP_KEYS), launch.split_count);
         uint32_t split_keys = max(steps, LEAST_SPLIT_STEPS) * STEP_KEYS;
@@ -118,7 +149,7 @@ struct Tile {
 
     __device__ uint32_t head_of(uint32_t query) const
     {
-        return blockIdx.x * launch.group + (first_query + query) % launch.group;
+        return kv_head * launch.group + (first_query + query) % launch.group;
     }
 
     // A query sees a key if this is below reach(). It counts in queries, which saves a division,
@@ -140,50 +171,44 @@ struct Tile {
     }
 };
 
-// Where a query's result goes: to the output, or if its keys are split, to the partial results.
-template <typename T> class Result
-{
-    const Attention &launch;
-    size_t index;
-
-  public:
-    __device__ Result(const Tile &tile, uint32_t query) : launch(tile.launch)
-    {
-        index = size_t{tile.row_of(query)} * launch.head_count + tile.head_of(query);
-        if (launch.split_count > 1) {
-            index -= size_t{launch.first_row} * launch.head_count;
-            index = index * launch.split_count + blockIdx.z;
-        }
-    }
-
-    __device__ void write_level(float level) const
-    {
-        if (launch.split_count > 1) {
-            launch.partial_levels[index] = level;
-        }
-    }
-
-    template <uint32_t COUNT>
-    __device__ void write(uint32_t column, const Floats<COUNT> &values) const
-    {
-        if (launch.split_count > 1) {
-            store(launch.partial_values + index * launch.head_dim + column, values);
-        } else {
-            store(static_cast<T *>(launch.out) + index * launch.head_dim + column, values);
-        }
-    }
-};
-
 // A split with no keys has only to say so. Tells whether this is one.
-template <typename T> __device__ bool pass_if_empty(const Tile &tile)
+__device__ inline bool pass_if_empty(const Tile &tile)
 {
-    if (tile.launch.split_count == 1 || tile.split_begin < tile.split_end) {
+    const Attention &launch = tile.launch;
+    if (launch.split_count == 1 || tile.split_begin < tile.split_end) {
         return false;
     }
     if (threadIdx.x < tile.query_count) {
-        Result<T>(tile, threadIdx.x).write_level(-INFINITY);
+        size_t index = launch.result_index(tile.row_of(threadIdx.x), tile.head_of(threadIdx.x));
+        launch.partial_levels[index * launch.split_count + blockIdx.z] = -INFINITY;
     }
     return true;
+}
+
+// Calls `work` with the launch's tile of this number, unless there is nothing to do for it.
+template <uint32_t QUERIES, typename Work>
+__device__ void with_tile(const Attention &launch, uint32_t kv_head, uint32_t number, Work work)
+{
+    static_assert(QUERIES <= ATTENTION_THREADS, "pass_if_empty has a thread for each query");
+    auto first_tile_of = [&](uint32_t index) {
+        return launch.tiles_before(index, launch.sequence(index).first_row, QUERIES);
+    };
+    uint32_t index = 0;
+    if (launch.sequence_tiles > 0) {
+        index = number / launch.sequence_tiles;
+        number %= launch.sequence_tiles;
+    } else {
+        index = launch.find_sequence(number, first_tile_of);
+        number -= first_tile_of(index);
+    }
+    const batch_sequence sequence = launch.sequence(index);
+    if (number * QUERIES >= sequence.row_count * launch.group) {
+        return;
+    }
+    const Tile tile(launch, sequence, kv_head, number * QUERIES, QUERIES);
+    if (!pass_if_empty(tile)) {
+        work(tile);
+    }
 }
 
 } // namespace model

@@ -2,41 +2,45 @@
 #ifndef KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_WARP_CUH
 #define KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_WARP_CUH
 
-#include "kernels/model/cuda/attention/panel.cuh"
+#include "kernels/model/cuda/attention/operands.cuh"
 
 namespace model
 {
 
 // It has QUERIES queries, and takes KEY_COUNT keys at a time: `score`, perhaps `mask`, `weigh` and
-// `accumulate`. A *quad* of four lanes shares a query, and each lane holds two columns in every
-// eight.
-template <typename T, uint32_t DIM, uint32_t QUERIES, uint32_t KEY_COUNT> class WarpAttention
+// `accumulate`. The scales of fp8 entries are applied to the scores and the weights.
+template <typename T, uint32_t DIM, bool IS_FP8, uint32_t QUERIES, uint32_t KEY_COUNT>
+class WarpAttention
 {
-    static constexpr uint32_t QUAD = 4;
-    static constexpr uint32_t HALF_SIDE = MATRIX_SIDE / 2;
     static constexpr uint32_t BANDS = QUERIES / MATRIX_SIDE;
+    using Entries = EntryPanel<DIM, IS_FP8>;
 
   public:
     static constexpr uint32_t LANE_QUERIES = 2 * BANDS;
-    static constexpr uint32_t LANE_PAIRS = DIM / HALF_SIDE;
+    using Sums = WarpSums<T, DIM, IS_FP8, BANDS>;
+
+    Sums sums;
 
   private:
-    float sums[BANDS][LANE_PAIRS][4] = {};
-    float scores[BANDS][KEY_COUNT / HALF_SIDE][4];
+    float scores[KEY_COUNT / MATRIX_SIDE][BANDS][2][4];
     float tops[LANE_QUERIES];        // scaled
     float totals[LANE_QUERIES] = {}; // of this lane's keys only, until `finish`
 
     __device__ float &score_at(uint32_t own, uint32_t index)
     {
-        return scores[own / 2][index / 2][own % 2 * 2 + index % 2];
+        return scores[index / 4][own / 2][index / 2 % 2][own % 2 * 2 + index % 2];
     }
 
-    __device__ void scale_sums(uint32_t own, float factor)
+    __device__ void apply_scales(Entries entries, EntryPart part)
     {
 #pragma unroll
-        for (uint32_t pair = 0; pair < LANE_PAIRS; pair++) {
-            sums[own / 2][pair][own % 2 * 2] *= factor;
-            sums[own / 2][pair][own % 2 * 2 + 1] *= factor;
+        for (uint32_t i = 0; i < KEY_COUNT / QUAD; i++) {
+            uint32_t place = entries.at(key_of(0), 0, key_of(i) - key_of(0), DIM / PIECE_BYTES);
+            float scale = widen<__nv_bfloat16>(read_shared<uint32_t>(place), part) * FP8_SHRINK<T>;
+#pragma unroll
+            for (uint32_t own = 0; own < LANE_QUERIES; own++) {
+                score_at(own, i) *= scale;
+            }
         }
     }
 
@@ -49,41 +53,28 @@ template <typename T, uint32_t DIM, uint32_t QUERIES, uint32_t KEY_COUNT> class 
         }
     }
 
-    // Which of the warp's queries is this lane's number `own`.
-    __device__ static uint32_t query_of(uint32_t own)
+    __device__ void score(Panel<DIM> queries, Entries keys)
     {
-        return own * HALF_SIDE + lane_index() / QUAD;
-    }
-
-    // The first of the two columns, or keys, that are this lane's number `pair`.
-    __device__ static uint32_t column_of(uint32_t pair)
-    {
-        return pair * HALF_SIDE + lane_index() % QUAD * 2;
-    }
-
-    __device__ void score(Panel<DIM> queries, Panel<DIM> keys)
-    {
+        constexpr uint32_t steps = SPAN_STEPS<IS_FP8>;
         uint32_t lane = lane_index();
-        uint32_t key_row = lane % HALF_SIDE + lane / MATRIX_SIDE * HALF_SIDE;
         memset(scores, 0, sizeof scores);
 #pragma unroll
-        for (uint32_t piece = 0; piece < DIM / PACK; piece += 2) {
-            uint32_t a[BANDS][4];
+        for (uint32_t span = 0; span < DIM / MATRIX_SIDE / steps; span++) {
+            uint32_t a[steps][BANDS][4];
 #pragma unroll
-            for (uint32_t band = 0; band < BANDS; band++) {
-                load_matrices(a[band], queries.at(lane % MATRIX_SIDE, lane / MATRIX_SIDE,
-                                                  band * MATRIX_SIDE, piece));
+            for (uint32_t i = 0; i < steps * BANDS; i++) {
+                load_matrices(a[i / BANDS][i % BANDS],
+                              queries.at(lane % MATRIX_SIDE, lane / MATRIX_SIDE,
+                                         i % BANDS * MATRIX_SIDE, 2 * (span * steps + i / BANDS)));
             }
 #pragma unroll
             for (uint32_t key = 0; key < KEY_COUNT; key += MATRIX_SIDE) {
-                uint32_t b[4];
-                load_matrices(b, keys.at(key_row, lane / HALF_SIDE % 2, key, piece));
-#pragma unroll
-                for (uint32_t band = 0; band < BANDS; band++) {
-                    multiply_add<T>(scores[band][key / HALF_SIDE], a[band], b[0], b[1]);
-                    multiply_add<T>(scores[band][key / HALF_SIDE + 1], a[band], b[2], b[3]);
-                }
+                score_span<T, IS_FP8>(scores[key / MATRIX_SIDE], a,
+                                      keys.at(key_row(), key_piece(), key, 2 * span));
             }
+        }
+        if constexpr (IS_FP8) {
+            apply_scales(keys, KEYS);
         }
     }
 
@@ -94,7 +85,7 @@ template <typename T, uint32_t DIM, uint32_t QUERIES, uint32_t KEY_COUNT> class 
             tile.lead(first_query + QUERIES - 1, first_key) < tile.reach()) {
             return;
         }
-        uint32_t lead = tile.lead(first_query + query_of(0), first_key + column_of(0));
+        uint32_t lead = tile.lead(first_query + query_of(0), first_key + key_of(0));
 #pragma unroll
         for (uint32_t i = 0; i < KEY_COUNT / QUAD; i++) {
             uint32_t key_lead = lead - (i / 2 * HALF_SIDE + i % 2) * tile.launch.group;
@@ -129,7 +120,7 @@ template <typename T, uint32_t DIM, uint32_t QUERIES, uint32_t KEY_COUNT> class 
                 float shrink = fast_exp2(tops[own] - softmax_base(new_tops[own]));
                 tops[own] = new_tops[own];
                 totals[own] *= shrink;
-                scale_sums(own, shrink);
+                sums.scale(own, shrink);
             }
         }
 #pragma unroll
@@ -143,28 +134,20 @@ template <typename T, uint32_t DIM, uint32_t QUERIES, uint32_t KEY_COUNT> class 
     }
 
     // Two results of one matrix instruction lie in the lanes just as the next wants its `a`.
-    __device__ void accumulate(Panel<DIM> values)
+    __device__ void accumulate(Entries values)
     {
-        uint32_t lane = lane_index();
+        if constexpr (IS_FP8) {
+            apply_scales(values, VALUES);
+        }
 #pragma unroll
         for (uint32_t key = 0; key < KEY_COUNT; key += MATRIX_SIDE) {
             uint32_t a[BANDS][4];
 #pragma unroll
             for (uint32_t i = 0; i < BANDS * 4; i++) {
-                const float *pair = &scores[i / 4][key / HALF_SIDE + i % 4 / 2][i % 2 * 2];
+                const float *pair = &scores[key / MATRIX_SIDE][i / 4][i % 4 / 2][i % 2 * 2];
                 a[i / 4][i % 4] = round_pair<T>(pair[0], pair[1]);
             }
-#pragma unroll
-            for (uint32_t piece = 0; piece < DIM / PACK; piece += 2) {
-                uint32_t b[4];
-                load_matrices_transposed(
-                    b, values.at(lane % MATRIX_SIDE, lane / MATRIX_SIDE, key, piece));
-#pragma unroll
-                for (uint32_t band = 0; band < BANDS; band++) {
-                    multiply_add<T>(sums[band][piece], a[band], b[0], b[1]);
-                    multiply_add<T>(sums[band][piece + 1], a[band], b[2], b[3]);
-                }
-            }
+            sums.add(a, values, key);
         }
     }
 
@@ -174,19 +157,13 @@ template <typename T, uint32_t DIM, uint32_t QUERIES, uint32_t KEY_COUNT> class 
 #pragma unroll
         for (uint32_t own = 0; own < LANE_QUERIES; own++) {
             totals[own] = across_lanes<Sum>(totals[own], QUAD);
-            scale_sums(own, softmax_factor(totals[own]));
+            sums.scale(own, softmax_factor(totals[own]));
         }
     }
 
     __device__ float level(uint32_t own) const
     {
         return tops[own] + log2f(totals[own]);
-    }
-
-    __device__ Floats<2> result(uint32_t own, uint32_t pair) const
-    {
-        const float *values = &sums[own / 2][pair][own % 2 * 2];
-        return {values[0], values[1]};
     }
 };
 
