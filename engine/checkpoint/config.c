@@ -1,8 +1,11 @@
 #include "engine/checkpoint/config.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/status.h"
+#include "engine/checkpoint/deepseek.h"
+#include "engine/checkpoint/family.h"
 #include "engine/checkpoint/json_file.h"
 #include "engine/checkpoint/settings.h"
 
@@ -12,51 +15,7 @@ enum {
     MAX_HEADS = 1024,
 };
 
-enum windows {
-    WINDOWS_NEVER,
-    WINDOWS_EVERYWHERE,
-    WINDOWS_BY_LAYER,
-};
-
-// How a family differs from Llama. The numbers are transformers' defaults; 0 is derived.
-static const struct family {
-    const char *model_type;
-    const char *architecture;
-    uint32_t context_tokens;
-    uint32_t kv_head_count;
-    uint32_t head_dim;
-    enum windows windows;
-    bool reads_attention_bias;
-    bool reads_mlp_bias;
-    bool has_qkv_bias;
-    bool has_qk_norm;
-} families[] = {
-    {"llama", "LlamaForCausalLM", 2048, .reads_attention_bias = true, .reads_mlp_bias = true},
-    {"mistral", "MistralForCausalLM", 131072, .kv_head_count = 8, .windows = WINDOWS_EVERYWHERE},
-    {"qwen2", "Qwen2ForCausalLM", 32768, .kv_head_count = 32, .windows = WINDOWS_BY_LAYER,
-     .has_qkv_bias = true},
-    {"qwen3", "Qwen3ForCausalLM", 32768, .kv_head_count = 32, .head_dim = 128,
-     .windows = WINDOWS_BY_LAYER, .reads_attention_bias = true, .has_qk_norm = true},
-};
-
-static kvf_status find_family(const json_t *json, const struct family **family)
-{
-    const char *type = "";
-    TRY(setting_text(json, "model_type", &type));
-    const char *named = json_string_value(json_array_get(setting(json, "architectures"), 0));
-    for (*family = families; *family < families + COUNT_OF(families); (*family)++) {
-        if (strcmp(type, (*family)->model_type) == 0 &&
-            (!named || strcmp(named, (*family)->architecture) == 0)) {
-            return KVF_OK;
-        }
-    }
-    return FAIL(KVF_UNSUPPORTED,
-                "the architecture %s%s(model_type '%s') is not supported: the causal language "
-                "models of Llama, Mistral, Qwen2 and Qwen3 are",
-                named ? named : "", named ? " " : "", type);
-}
-
-static kvf_status refuse_variants(const json_t *json)
+static kvf_status refuse_quantisation(const json_t *json)
 {
     const json_t *quantisation = setting(json, "quantization_config");
     if (quantisation) {
@@ -64,13 +23,38 @@ static kvf_status refuse_variants(const json_t *json)
         return FAIL(KVF_UNSUPPORTED, "quantisation ('%s') is not supported",
                     method ? method : "quantization_config");
     }
-    const char *activation = "silu";
-    TRY(setting_text(json, "hidden_act", &activation));
-    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0) {
-        return FAIL(KVF_UNSUPPORTED, "the hidden_act '%s' is not supported: silu is", activation);
+    return KVF_OK;
+}
+
+static kvf_status check_activation(const json_t *json, bool has_gelu)
+{
+    const char *key = has_gelu ? "hidden_activation" : "hidden_act";
+    const char *usual = has_gelu ? "gelu_pytorch_tanh" : "silu";
+    const char *given = usual;
+    TRY(setting_text(json, key, &given));
+    if (strcmp(given, usual) != 0 && strcmp(given, has_gelu ? "gelu_new" : "swish") != 0) {
+        return FAIL(KVF_UNSUPPORTED, "the %s '%s' is not supported: %s is", key, given, usual);
     }
+    return KVF_OK;
+}
+
+static kvf_status refuse_variants(const json_t *json, const struct family *family)
+{
+    TRY(refuse_quantisation(json));
+    TRY(check_activation(json, family->has_gelu));
     if (json_is_false(setting(json, "is_causal"))) {
         return FAIL(KVF_UNSUPPORTED, "is_causal is false, and only causal attention is supported");
+    }
+    const json_t *bidirectional = setting(json, "use_bidirectional_attention");
+    if (bidirectional && !json_is_false(bidirectional)) {
+        return FAIL(KVF_UNSUPPORTED,
+                    "use_bidirectional_attention is set, and only causal attention is supported");
+    }
+    static const char *const caps[] = {"attn_logit_softcapping", "final_logit_softcapping"};
+    for (size_t i = 0; i < COUNT_OF(caps); i++) {
+        if (setting(json, caps[i])) {
+            return FAIL(KVF_UNSUPPORTED, "soft-capping (%s) is not supported", caps[i]);
+        }
     }
     return KVF_OK;
 }
@@ -85,12 +69,22 @@ static kvf_status check_sizes(const struct config *config)
                     "hidden_size, intermediate_size and head_dim must be multiples of %d",
                     WIDTH_MULTIPLE);
     }
-    if (config->head_dim > MAX_HEAD_DIM || config->head_count > MAX_HEADS ||
+    if (config->rope_dim > MAX_HEAD_DIM || config->head_count > MAX_HEADS ||
         config->layer_count > MAX_MODEL_LAYERS) {
         return FAIL(KVF_UNSUPPORTED,
                     "head_dim goes up to %d, num_attention_heads to %d and num_hidden_layers to %d",
                     MAX_HEAD_DIM, MAX_HEADS, MAX_MODEL_LAYERS);
     }
+    return KVF_OK;
+}
+
+static kvf_status read_heads(const json_t *json, struct config *config)
+{
+    config->kv_head_count = config->head_count;
+    config->head_dim = config->width / config->head_count;
+    TRY(setting_size(json, "num_key_value_heads", &config->kv_head_count));
+    TRY(setting_size(json, "head_dim", &config->head_dim));
+    config->rope_dim = config->head_dim;
     return KVF_OK;
 }
 
@@ -101,44 +95,85 @@ static kvf_status read_sizes(const json_t *json, const struct family *family, st
     TRY(setting_size(json, "intermediate_size", &config->mlp_width));
     TRY(setting_size(json, "num_hidden_layers", &config->layer_count));
     TRY(setting_size(json, "num_attention_heads", &config->head_count));
-    bool has_default = family->kv_head_count > 0 && !json_object_get(json, "num_key_value_heads");
-    config->kv_head_count = has_default ? family->kv_head_count : config->head_count;
-    config->head_dim = family->head_dim ? family->head_dim : config->width / config->head_count;
-    config->context_tokens = family->context_tokens;
-    TRY(setting_size(json, "num_key_value_heads", &config->kv_head_count));
-    TRY(setting_size(json, "head_dim", &config->head_dim));
     TRY(setting_size(json, "max_position_embeddings", &config->context_tokens));
-    return check_sizes(config);
+    TRY(family->has_latents ? deepseek_read_latents(json, config) : read_heads(json, config));
+    TRY(check_sizes(config));
+    return family->router != ROUTER_NONE ? deepseek_read_experts(json, family->router, config)
+                                         : KVF_OK;
+}
+
+// The layers that slide unless layer_types says otherwise, and their window.
+struct window_rule {
+    uint32_t tokens;
+    uint32_t first_layer;
+    uint32_t period; // the last of every run this long has full attention; 0: none
+};
+
+static kvf_status read_window_rule(const json_t *json, enum windows windows,
+                                   struct window_rule *rule)
+{
+    *rule = (struct window_rule){0};
+    bool slides = windows == WINDOWS_EVERYWHERE || windows == WINDOWS_IN_PATTERN;
+    if (windows == WINDOWS_IN_LATE_LAYERS) {
+        rule->first_layer = DEFAULT_FULL_LAYERS;
+        TRY(setting_switch(json, "use_sliding_window", &slides));
+        TRY(setting_count(json, "max_window_layers", &rule->first_layer));
+    }
+    if (windows == WINDOWS_IN_PATTERN && !setting(json, "layer_types")) {
+        TRY(setting_size(json, "sliding_window_pattern", &rule->period));
+    }
+    if (slides && !json_is_null(json_object_get(json, "sliding_window"))) {
+        rule->tokens = DEFAULT_WINDOW_TOKENS;
+        TRY(setting_size(json, "sliding_window", &rule->tokens));
+    }
+    return KVF_OK;
 }
 
 static kvf_status read_windows(const json_t *json, enum windows windows, struct config *config)
 {
+    struct window_rule rule;
+    TRY(read_window_rule(json, windows, &rule));
     const json_t *types = setting(json, "layer_types");
-    bool slides = windows == WINDOWS_EVERYWHERE;
-    uint32_t full_count = 0;
-    if (windows == WINDOWS_BY_LAYER) {
-        full_count = DEFAULT_FULL_LAYERS;
-        TRY(setting_switch(json, "use_sliding_window", &slides));
-        TRY(setting_count(json, "max_window_layers", &full_count));
-    }
-    uint32_t window_tokens = 0;
-    if (slides && !json_is_null(json_object_get(json, "sliding_window"))) {
-        window_tokens = DEFAULT_WINDOW_TOKENS;
-        TRY(setting_size(json, "sliding_window", &window_tokens));
-    }
     for (uint32_t layer = 0; layer < config->layer_count; layer++) {
-        const char *type = layer >= full_count ? "sliding_attention" : "full_attention";
+        bool slides =
+            layer >= rule.first_layer && (rule.period == 0 || (layer + 1) % rule.period != 0);
+        const char *type = slides ? "sliding_attention" : "full_attention";
         if (types) {
             type = json_string_value(json_array_get(types, layer));
         }
         if (type && strcmp(type, "sliding_attention") == 0) {
-            config->window_tokens[layer] = window_tokens;
+            config->window_tokens[layer] = rule.tokens;
+            config->layer_ropes[layer] = windows == WINDOWS_IN_PATTERN ? ROPE_SLIDING : ROPE_FULL;
         } else if (!type || strcmp(type, "full_attention") != 0) {
             return FAIL(KVF_UNSUPPORTED,
                         "layer_types has '%s' for layer %u, which is not supported",
                         type ? type : "", layer);
         }
     }
+    return KVF_OK;
+}
+
+static kvf_status read_attention(const json_t *json, const struct family *family,
+                                 struct config *config)
+{
+    TRY(read_windows(json, family->windows, config));
+    uint32_t scored_dim = config->latent.plain_dim + config->rope_dim;
+    if (family->windows == WINDOWS_IN_PATTERN) {
+        config->rope_count = MAX_ROPES;
+        TRY(rope_read_by_layer_type(json, config->rope_dim, &config->context_tokens,
+                                    config->ropes));
+        TRY(setting_size(json, "query_pre_attn_scalar", &scored_dim));
+    } else {
+        config->rope_count = 1;
+        TRY(rope_read(json, config->rope_dim, &config->context_tokens, config->ropes));
+    }
+    float gain = family->has_latents ? config->ropes->latent_score_gain : 1;
+    config->score_scale = gain / sqrtf((float)scored_dim);
+    if (family->reads_attention_bias) {
+        TRY(setting_switch(json, "attention_bias", &config->has_output_bias));
+    }
+    config->has_qkv_bias = family->has_qkv_bias || config->has_output_bias;
+    config->has_qk_norm = family->has_qk_norm;
     return KVF_OK;
 }
 
@@ -160,30 +195,48 @@ static kvf_status add_eos_tokens(const json_t *json, struct config *config)
     return KVF_OK;
 }
 
-static kvf_status read_model(const json_t *json, struct config *config)
+static kvf_status read_layers(const json_t *json, const struct family *family,
+                              struct config *config)
 {
-    const struct family *family = NULL;
-    TRY(find_family(json, &family));
-    TRY(refuse_variants(json));
+    TRY(refuse_variants(json, family));
     TRY(read_sizes(json, family, config));
-    TRY(read_windows(json, family->windows, config));
-    TRY(rope_read(json, config->head_dim, &config->context_tokens, &config->rope));
+    TRY(read_attention(json, family, config));
     TRY(setting_number(json, "rms_norm_eps", &config->norm_epsilon));
-    TRY(setting_switch(json, "tie_word_embeddings", &config->ties_embeddings));
-    if (family->reads_attention_bias) {
-        TRY(setting_switch(json, "attention_bias", &config->has_output_bias));
-    }
     if (family->reads_mlp_bias) {
         TRY(setting_switch(json, "mlp_bias", &config->has_mlp_bias));
     }
-    config->has_qkv_bias = family->has_qkv_bias || config->has_output_bias;
-    config->has_qk_norm = family->has_qk_norm;
+    config->norm_offset = family->has_offset_norms ? 1 : 0;
+    config->has_output_norms = family->has_output_norms;
+    config->has_gelu = family->has_gelu;
+    config->scales_embeddings = family->scales_embeddings;
+    config->ties_embeddings = family->ties_embeddings;
+    return KVF_OK;
+}
 
+// What is said of the whole checkpoint overrules what is said of its language model.
+static kvf_status read_checkpoint(const json_t *whole, const json_t *model, struct config *config)
+{
+    TRY(refuse_quantisation(whole));
+    TRY(setting_switch(whole, "tie_word_embeddings", &config->ties_embeddings));
     const char *dtype = "";
-    TRY(setting_text(json, "torch_dtype", &dtype));
-    TRY(setting_text(json, "dtype", &dtype));
+    const json_t *by_precedence[] = {model, whole};
+    for (size_t i = 0; i < COUNT_OF(by_precedence); i++) {
+        TRY(setting_text(by_precedence[i], "torch_dtype", &dtype));
+        TRY(setting_text(by_precedence[i], "dtype", &dtype));
+    }
     config->names_dtype = dtype_from_name(dtype, &config->dtype);
-    return add_eos_tokens(json, config);
+    return add_eos_tokens(setting(whole, "eos_token_id") ? whole : model, config);
+}
+
+static kvf_status read_model(const json_t *json, struct config *config)
+{
+    const struct family *family = NULL;
+    json_t *model = NULL;
+    kvf_status status = family_find(json, &family, &model);
+    status = status == KVF_OK ? read_layers(model, family, config) : status;
+    status = status == KVF_OK ? read_checkpoint(json, model, config) : status;
+    json_decref(model);
+    return status;
 }
 
 static kvf_status read_generation(const json_t *json, struct config *config)

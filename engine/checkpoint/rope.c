@@ -66,6 +66,7 @@ static kvf_status scale_yarn(const struct scaling *scaling, struct rope *rope)
                       ? yarn_gain(scaling->factor, weight) / yarn_gain(scaling->factor, all_weight)
                       : yarn_gain(scaling->factor, 1);
     TRY(setting_number(scaling->settings, "attention_factor", &rope->scale));
+    rope->latent_score_gain = powf(yarn_gain(scaling->factor, all_weight), 2);
 
     float first = pair_with_turns(scaling, many > 0 ? many : 32);
     float last = pair_with_turns(scaling, few > 0 ? few : 1);
@@ -117,6 +118,7 @@ kvf_status rope_read(const json_t *config, uint32_t head_dim, uint32_t *context_
     const char *type = "default";
     TRY(read_scaling(config, &scaling, &type));
     rope->scale = 1;
+    rope->latent_score_gain = 1;
     for (uint32_t i = 0; i < scaling.pair_count; i++) {
         rope->frequencies[i] = 1 / powf(scaling.theta, (float)(2 * i) / (float)head_dim);
     }
@@ -142,6 +144,34 @@ kvf_status rope_read(const json_t *config, uint32_t head_dim, uint32_t *context_
     }
     for (uint32_t i = 0; i < scaling.pair_count; i++) {
         rope->frequencies[i] /= scaling.factor;
+    }
+    return KVF_OK;
+}
+
+// transformers 4 gives the sliding layers only a theta, and 5 has parameters for each type.
+kvf_status rope_read_by_layer_type(const json_t *config, uint32_t head_dim,
+                                   uint32_t *context_tokens, struct rope ropes[MAX_ROPES])
+{
+    static const char *const types[] = {
+        [ROPE_FULL] = "full_attention", [ROPE_SLIDING] = "sliding_attention"};
+    static const char *const thetas[] = {
+        [ROPE_FULL] = "rope_theta", [ROPE_SLIDING] = "rope_local_base_freq"};
+    const json_t *by_type = setting(config, "rope_parameters");
+    if (by_type && !setting(by_type, types[ROPE_FULL]) && !setting(by_type, types[ROPE_SLIDING])) {
+        return FAIL(KVF_CORRUPT, "rope_parameters must have an object for each type of layer");
+    }
+    for (size_t i = 0; i < MAX_ROPES; i++) {
+        json_t *parameters = setting(by_type, types[i]);
+        json_t *theta = setting(parameters, "rope_theta");
+        json_t *alone =
+            json_pack("{sO*sO*sO*sO*}", "rope_parameters", parameters, "rope_scaling",
+                      i == ROPE_FULL ? setting(config, "rope_scaling") : NULL, "rope_theta",
+                      theta ? theta : setting(config, thetas[i]), "partial_rotary_factor",
+                      setting(config, "partial_rotary_factor"));
+        kvf_status status =
+            alone ? rope_read(alone, head_dim, context_tokens, &ropes[i]) : FAIL_NO_MEMORY();
+        json_decref(alone);
+        TRY(status);
     }
     return KVF_OK;
 }

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -180,20 +181,38 @@ void safetensors_close(struct safetensors *tensors)
     free(tensors);
 }
 
-static const struct weight_file *file_with(const struct safetensors *tensors, const char *name)
+struct tensor {
+    const struct weight_file *file; // NULL if there is none
+    json_t *description;
+};
+
+static struct tensor find_spelled(const struct safetensors *tensors, const char *prefix,
+                                  const char *rest)
 {
-    struct weight_file *file = NULL;
-    for (size_t i = 0; (file = file_at(tensors, i)); i++) {
-        if (json_object_get(file->header, name)) {
-            return file;
-        }
+    char name[MAX_TENSOR_NAME_BYTES];
+    snprintf(name, sizeof name, "%s%s", prefix, rest);
+    struct tensor tensor = {0};
+    for (size_t i = 0; !tensor.description && (tensor.file = file_at(tensors, i)); i++) {
+        tensor.description = json_object_get(tensor.file->header, name);
     }
-    return NULL;
+    return tensor;
+}
+
+static struct tensor find_tensor(const struct safetensors *tensors, const char *name)
+{
+    struct tensor tensor = find_spelled(tensors, "", name);
+    if (!tensor.file) {
+        tensor = find_spelled(tensors, "language_model.", name);
+    }
+    if (!tensor.file && strncmp(name, "model.", strlen("model.")) == 0) {
+        tensor = find_spelled(tensors, "model.language_model.", name + strlen("model."));
+    }
+    return tensor;
 }
 
 bool safetensors_has(const struct safetensors *tensors, const char *name)
 {
-    return file_with(tensors, name) != NULL;
+    return find_tensor(tensors, name).file != NULL;
 }
 
 static kvf_status read_dtype(const json_t *tensor, const char *name, enum dtype *dtype)
@@ -211,30 +230,50 @@ static kvf_status read_dtype(const json_t *tensor, const char *name, enum dtype 
                 name, given ? given : "");
 }
 
+static bool has_shape(const json_t *tensor, const uint32_t *sizes, size_t size_count)
+{
+    const json_t *shape = json_object_get(tensor, "shape");
+    for (size_t i = 0; i < size_count; i++) {
+        if (json_integer_value(json_array_get(shape, i)) != sizes[i]) {
+            return false;
+        }
+    }
+    return json_array_size(shape) == size_count;
+}
+
+kvf_status safetensors_find_stacked(const struct safetensors *tensors, const char *name,
+                                    uint32_t index, uint32_t count, struct weight_part *part)
+{
+    struct tensor tensor = find_tensor(tensors, name);
+    if (!tensor.file) {
+        return FAIL(KVF_CORRUPT, "the checkpoint in %s lacks %s", tensors->folder.text, name);
+    }
+    TRY(read_dtype(tensor.description, name, &part->dtype));
+    json_int_t first = 0;
+    json_int_t end = 0;
+    read_extent(tensor.description, &first, &end);
+    const uint32_t sizes[] = {count, part->row_count, part->column_count};
+    size_t first_size = count > 0 ? 0 : 1;
+    size_t end_size = part->column_count > 1 ? 3 : 2;
+    uint64_t matrix_bytes = dtype_bytes(part->dtype) * part->row_count * part->column_count;
+    if (!has_shape(tensor.description, sizes + first_size, end_size - first_size) ||
+        (uint64_t)(end - first) != MAX(count, 1) * matrix_bytes) {
+        char stack[16] = "";
+        if (count > 0) {
+            snprintf(stack, sizeof stack, "%u x ", count);
+        }
+        return FAIL(KVF_CORRUPT,
+                    "%s in %s does not have the %s%u x %u values that config.json implies", name,
+                    tensor.file->path.text, stack, part->row_count, part->column_count);
+    }
+    part->host_values = tensor.file->values + first + index * matrix_bytes;
+    return KVF_OK;
+}
+
 kvf_status safetensors_find(const struct safetensors *tensors, const char *name,
                             struct weight_part *part)
 {
-    const struct weight_file *file = file_with(tensors, name);
-    if (!file) {
-        return FAIL(KVF_CORRUPT, "the checkpoint in %s lacks %s", tensors->folder.text, name);
-    }
-    json_t *tensor = json_object_get(file->header, name);
-    TRY(read_dtype(tensor, name, &part->dtype));
-    json_int_t rows = 0;
-    json_int_t columns = 1;
-    json_int_t first = 0;
-    json_int_t end = 0;
-    read_extent(tensor, &first, &end);
-    if (json_unpack(tensor, part->column_count == 1 ? "{s[I!]}" : "{s[II!]}", "shape", &rows,
-                    &columns) != 0 ||
-        rows != part->row_count || columns != part->column_count ||
-        end - first != rows * columns * (json_int_t)dtype_bytes(part->dtype)) {
-        return FAIL(KVF_CORRUPT,
-                    "%s in %s does not have the %u x %u values that config.json implies", name,
-                    file->path.text, part->row_count, part->column_count);
-    }
-    part->host_values = file->values + first;
-    return KVF_OK;
+    return safetensors_find_stacked(tensors, name, 0, 0, part);
 }
 
 kvf_status safetensors_check_unchanged(const struct safetensors *tensors, bool by_name)

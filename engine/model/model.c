@@ -5,7 +5,6 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "engine/model/pass.h"
 
 kvf_status model_explain(const struct model *model, kvf_status status, const char *doing)
 {
@@ -40,55 +39,127 @@ static kvf_status allocate_logits(struct model *model, uint32_t max_draws)
                : KVF_OK;
 }
 
+static kvf_status allocate_angles(struct model *model, uint32_t rope, uint32_t max_rows)
+{
+    const struct config *config = model->config;
+    size_t size_bytes = sizeof config->ropes[rope].frequencies;
+    void *staged = NULL;
+    TRY(model_allocate(model, sizeof(float) * max_rows * config->rope_dim, &model->angles[rope]));
+    TRY(model_allocate(model, size_bytes, &model->frequencies[rope]));
+    TRY(model_allocate_host(model, size_bytes, &staged));
+    memcpy(staged, config->ropes[rope].frequencies, size_bytes);
+    model->ops->upload(model->device, model->frequencies[rope], staged, size_bytes);
+    return KVF_OK;
+}
+
+// The most values that a row of each has.
+struct row_widths {
+    uint32_t wide;
+    uint32_t inner;
+};
+
+static struct row_widths find_row_widths(const struct model *model)
+{
+    const struct config *config = model->config;
+    const struct latent_sizes *latent = &config->latent;
+    const struct share *share = &model->share;
+    uint32_t heads = share->heads.count;
+    struct row_widths attention = {
+        .wide = (heads + 2 * share->kv_heads.count) * config->head_dim,
+        .inner = heads * config->head_dim,
+    };
+    if (latent->dim) {
+        attention.wide = heads * MAX(latent->plain_dim + config->rope_dim, latent->dim);
+        attention.inner = MAX(heads * latent->value_dim, latent->query_rank);
+    }
+    uint32_t mlp_width = MAX(share->mlp.count, share->shared_experts.count);
+    return (struct row_widths){MAX(attention.wide, 2 * mlp_width), MAX(attention.inner, mlp_width)};
+}
+
 kvf_status model_allocate_activations(struct model *model, const struct device_params *limits)
 {
     const struct config *config = model->config;
-    const struct share *share = &model->share;
     struct device_facts facts;
     model->ops->describe(model->device, &facts);
     model->activation_dtype = facts.activation_dtype;
-    uint32_t max_rows = limits->max_rows;
-    uint64_t column_bytes = max_rows * dtype_bytes(facts.activation_dtype);
-    uint32_t query_width = share->heads.count * config->head_dim;
-    uint32_t qkv_width = query_width + 2 * share->kv_heads.count * config->head_dim;
+    uint64_t column_bytes = limits->max_rows * dtype_bytes(facts.activation_dtype);
+    struct row_widths widths = find_row_widths(model);
     TRY(model_allocate(model, config->width * column_bytes, &model->residual));
     TRY(model_allocate(model, config->width * column_bytes, &model->hidden));
     TRY(model_allocate(model, config->width * column_bytes, &model->change));
-    TRY(model_allocate(model, MAX(qkv_width, 2 * share->mlp.count) * column_bytes, &model->wide));
-    TRY(model_allocate(model, MAX(query_width, share->mlp.count) * column_bytes, &model->inner));
-    TRY(model_allocate(model, sizeof(float) * max_rows * config->head_dim, &model->angles));
-    TRY(allocate_logits(model, limits->max_draws));
+    TRY(model_allocate(model, widths.wide * column_bytes, &model->wide));
+    TRY(model_allocate(model, widths.inner * column_bytes, &model->inner));
+    if (config->latent.dim) {
+        uint64_t head_bytes = config->head_dim * column_bytes;
+        TRY(model_allocate(model, head_bytes, &model->latents));
+        TRY(model_allocate(model, model->share.heads.count * head_bytes, &model->absorbed));
+    }
+    for (uint32_t i = 0; i < config->rope_count; i++) {
+        TRY(allocate_angles(model, i, limits->max_rows));
+    }
+    return allocate_logits(model, limits->max_draws);
+}
 
-    size_t size_bytes = sizeof config->rope.frequencies;
-    void *staged = NULL;
-    TRY(model_allocate(model, size_bytes, &model->frequencies));
-    TRY(model_allocate_host(model, size_bytes, &staged));
-    memcpy(staged, config->rope.frequencies, size_bytes);
-    model->ops->upload(model->device, model->frequencies, staged, size_bytes);
-    return KVF_OK;
+// Rounded to the dtype, as transformers has it.
+static float embedding_scale(const struct model *model)
+{
+    float rounded = 0;
+    dtype_write(model->dtype, &rounded, 0, sqrtf((float)model->config->width));
+    return dtype_read(model->dtype, &rounded, 0);
 }
 
 void model_describe(const struct model *model, struct device_params *params)
 {
     const struct config *config = model->config;
     const struct share *share = &model->share;
+    uint32_t inner_width = find_row_widths(model).inner;
     params->dtype = model->dtype;
     params->index = share->rank;
-    params->max_width =
-        MAX(MAX(config->width, share->mlp.count), share->heads.count * config->head_dim);
+    params->max_width = MAX(config->width, inner_width);
     params->head_count = share->heads.count;
     params->head_dim = config->head_dim;
     params->vocabulary_size = config->vocabulary_size;
+    params->routing = config->experts.routing;
+    params->width = config->width;
+    params->expert_width = share->expert.count;
+    params->norm_offset = config->norm_offset;
+    params->embedding_scale = config->scales_embeddings ? embedding_scale(model) : 0;
+    params->has_gelu = config->has_gelu;
+}
+
+static double attention_weight_count(const struct config *config)
+{
+    const struct latent_sizes *latent = &config->latent;
+    double width = config->width;
+    double heads = config->head_count;
+    if (!latent->dim) {
+        return 2 * width * (heads + config->kv_head_count) * config->head_dim;
+    }
+    double query_width = heads * (latent->plain_dim + config->rope_dim);
+    double queries =
+        latent->query_rank ? (width + query_width) * latent->query_rank : width * query_width;
+    double up = heads * (latent->plain_dim + latent->value_dim) * latent->dim;
+    return queries + width * config->head_dim + up + heads * latent->value_dim * width;
+}
+
+// Those that one token meets, in an average layer.
+static double mlp_weight_count(const struct config *config)
+{
+    const struct expert_sizes *experts = &config->experts;
+    double chosen_width =
+        experts->shared_width + (double)experts->routing.chosen_count * experts->width;
+    double routed = 3 * chosen_width + experts->routing.expert_count;
+    double routed_share = (double)experts->layer_count / config->layer_count;
+    return config->width * (routed_share * routed + (1 - routed_share) * 3 * config->mlp_width);
 }
 
 // Attention reaches about half the rate of a matrix product.
 struct layer_work model_layer_work(const struct config *config)
 {
-    double query_width = (double)config->head_count * config->head_dim;
-    double kv_width = (double)config->kv_head_count * config->head_dim;
+    uint32_t value_dim = config->latent.dim ? config->latent.dim : config->head_dim;
     return (struct layer_work){
-        .token = config->width * (2 * query_width + 2 * kv_width + 3.0 * config->mlp_width),
-        .pair = 2 * 2 * query_width,
+        .token = attention_weight_count(config) + mlp_weight_count(config),
+        .pair = 2.0 * config->head_count * (config->head_dim + value_dim),
     };
 }
 
@@ -101,15 +172,10 @@ struct attention_shape model_attention_shape(const struct model *model, uint32_t
         .head_dim = config->head_dim,
         .block_tokens = model->block_tokens,
         .window_tokens = config->window_tokens[layer],
-        .scale = 1 / sqrtf((float)config->head_dim),
+        .scale = config->score_scale,
+        .latent_dim = config->latent.dim,
         .is_fp8 = model->has_fp8_kv,
     };
-}
-
-static void apply(const struct model *model, const struct batch *batch, struct linear linear,
-                  const void *in, void *out)
-{
-    model->ops->linear(model->device, in, linear.weight, linear.bias, batch->row_count, out);
 }
 
 void model_with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
@@ -119,60 +185,6 @@ void model_with_all_ranks(const struct model *model, enum collective_kind kind, 
         struct collective_call call = {model->collective, kind, dtype, values, count};
         model->ops->queue(model->device, model->collective_ops->run, &call, sizeof call);
     }
-}
-
-// A block's last matrix, of which each rank has some columns.
-static void apply_and_sum(const struct model *model, const struct batch *batch,
-                          struct linear linear)
-{
-    apply(model, batch, linear, model->inner, model->change);
-    model_with_all_ranks(model, COLLECTIVE_SUM, model->activation_dtype, model->change,
-                         (uint64_t)batch->row_count * model->config->width);
-}
-
-// Adds the last block's output, if there was one, and leaves the next one's input.
-static void add_and_norm(const struct model *model, const struct batch *batch, bool adds,
-                         const struct weight *norm)
-{
-    model->ops->add_norm(model->device, model->residual, adds ? model->change : NULL, norm,
-                         model->config->norm_epsilon, batch->row_count, model->hidden);
-}
-
-static void run_attention(const struct model *model, const struct pass *pass, uint32_t index)
-{
-    const struct layer *layer = &model->layers[index];
-    const struct batch *batch = pass_batch(model, pass, index);
-    struct attention_shape shape = model_attention_shape(model, index);
-    apply(model, batch, layer->qkv, model->hidden, model->wide);
-    model->ops->rope_write(model->device, batch, &shape, model->angles, layer->query_norm,
-                           layer->key_norm, model->config->norm_epsilon, model->wide,
-                           cache_pages(&model->cache, index));
-    pass_attend(model, pass, index, model->wide, model->inner);
-    apply_and_sum(model, batch, layer->output);
-}
-
-static void run_mlp(const struct model *model, const struct batch *batch, const struct layer *layer)
-{
-    apply(model, batch, layer->gate_up, model->hidden, model->wide);
-    model->ops->gate(model->device, model->wide, model->share.mlp.count, batch->row_count,
-                     model->inner);
-    apply_and_sum(model, batch, layer->down);
-}
-
-void model_forward(const struct model *model, const struct pass *pass)
-{
-    const struct batch *batch = pass_batch(model, pass, 0);
-    const struct config *config = model->config;
-    model->ops->embed(model->device, batch, model->embeddings, pass->previous, model->residual);
-    model->ops->rope_angles(model->device, batch, model->frequencies, config->head_dim / 2,
-                            config->rope.scale, model->angles);
-    for (uint32_t i = 0; i < config->layer_count; i++) {
-        add_and_norm(model, batch, i > 0, model->layers[i].attention_norm);
-        run_attention(model, pass, i);
-        add_and_norm(model, batch, true, model->layers[i].mlp_norm);
-        run_mlp(model, batch, &model->layers[i]);
-    }
-    add_and_norm(model, batch, true, model->final_norm);
 }
 
 void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t count)

@@ -12,15 +12,35 @@ struct linear {
     const struct weight *bias;
 };
 
-struct layer {
-    const struct weight *attention_norm;
+struct latent_weights {
+    struct linear query_down; // and its norm, if the queries have a low rank
     const struct weight *query_norm;
-    const struct weight *key_norm;
-    const struct weight *mlp_norm;
-    struct linear qkv;
-    struct linear output;
+    struct linear queries;
+    struct linear down; // to the latent and its RoPE part
+    const struct weight *norm;
+    const struct weight *up; // see up_projection
+};
+
+struct mlp {
     struct linear gate_up;
     struct linear down;
+    uint32_t width; // of this rank's share
+};
+
+// What its family lacks is NULL.
+struct layer {
+    const struct weight *attention_norm;
+    struct linear qkv;
+    const struct weight *query_norm;
+    const struct weight *key_norm;
+    struct latent_weights latent; // in place of those three
+    struct linear output;
+    const struct weight *attention_output_norm;
+
+    const struct weight *mlp_norm;
+    struct mlp mlp;
+    const struct experts *experts;
+    const struct weight *mlp_output_norm;
 };
 
 // All its memory is the device's, and goes with it.
@@ -41,15 +61,17 @@ struct model {
     const struct weight *final_norm;
     const struct weight *head;
     struct layer layers[MAX_MODEL_LAYERS];
-    float *frequencies;
+    float *frequencies[MAX_ROPES];
 
     // A row for each token of a step.
     void *residual;
     void *hidden; // a block's input
     void *change; // its output, for the residual
-    void *wide;   // the queries, keys and values, and then the gate and its input
-    void *inner;  // the input to a layer's second matrix
-    float *angles;
+    void *wide;   // the queries with any keys and values, weighted latents, or a gate and its input
+    void *inner;  // the input to a later matrix of a block
+    void *latents; // as in latent_rows
+    void *absorbed;
+    float *angles[MAX_ROPES];
 
     // A row for each draw.
     float *logits;

@@ -15,6 +15,8 @@ struct share {
     struct range heads;
     struct range kv_heads;
     struct range mlp;
+    struct range expert; // of the width of each routed one
+    struct range shared_experts;
     struct range vocabulary;
 };
 

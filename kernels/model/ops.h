@@ -10,6 +10,10 @@
 #include "kernels/model/attention.h"
 #include "kernels/model/experts.h"
 
+// The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
+#define GELU_LINEAR 1.59576912F
+#define GELU_CUBIC (0.044715F * GELU_LINEAR)
+
 enum {
     WIDTH_MULTIPLE = 8, // of every width and head size, but for the vocabulary
     MAX_WEIGHT_PARTS = 3,
@@ -33,6 +37,8 @@ struct device_params {
     uint32_t width;        // of the rows that experts take and give
     uint32_t expert_width; // inside one
     float norm_offset;     // is added to the weights of every norm
+    float embedding_scale; // 0 stands for 1
+    bool has_gelu;         // in `gate`
 };
 
 struct device_facts {
@@ -98,6 +104,14 @@ struct row_copy {
     uint32_t row_count;
 };
 
+// A latent shape's matrix, which makes each head's key and value out of a latent.
+struct up_projection {
+    const struct weight *weight; // of one part: [head][`plain_dim` rows of key, rows of value]
+    uint32_t head_count;
+    uint32_t plain_dim; // at most MAX_HEAD_DIM
+    uint32_t rope_dim;
+};
+
 // Work from elsewhere, for a cudaStream_t or on the CPU for NULL. It returns NULL, or why it
 // failed.
 typedef const char *foreign_work(const void *arguments, void *stream);
@@ -143,7 +157,7 @@ struct model_ops {
     kvf_status (*graph_end)(struct device *device, struct graph **graph);
     void (*graph_launch)(struct device *device, struct graph *graph);
 
-    // out[row] = table[token]
+    // out[row] = table[token] * embedding_scale
     void (*embed)(struct device *device, const struct batch *batch, const struct weight *table,
                   const struct drawn *previous, void *out);
 
@@ -151,7 +165,8 @@ struct model_ops {
     void (*rope_angles)(struct device *device, const struct batch *batch, const float *frequencies,
                         uint32_t frequency_count, float scale, float *angles);
 
-    // residual += addend, unless that is NULL; out = weight * residual / rms(residual)
+    // residual += addend, unless that is NULL, in which case `out` may be `residual`;
+    // out = (weight + norm_offset) * residual / rms(residual)
     void (*add_norm)(struct device *device, void *residual, const void *addend,
                      const struct weight *weight, float epsilon, uint32_t row_count, void *out);
 
@@ -175,6 +190,15 @@ struct model_ops {
                          const struct weight *norm, float epsilon, struct latent_rows rows,
                          void *pages);
 
+    // Scores against latents are those against their keys, if each head's query is first multiplied
+    // by its rows of key. That goes to the front of its head in `absorbed`; see latent_rows.
+    void (*absorb_queries)(struct device *device, struct up_projection up, const void *queries,
+                           uint32_t row_count, void *absorbed);
+
+    // out[row][head] = latents[row][head] * transpose(the head's rows of value)
+    void (*expand_values)(struct device *device, struct up_projection up, const void *latents,
+                          uint32_t row_count, void *out);
+
     // Causal attention into rows of [head][value_dim]; zeros for padding. What the pages hold
     // outside a sequence's tokens, NaN included, has no effect.
     void (*attend)(struct device *device, const struct batch *batch,
@@ -193,7 +217,8 @@ struct model_ops {
     void (*add_experts)(struct device *device, const struct experts *experts, const void *in,
                         uint32_t row_count, void *out);
 
-    // A row of `gate_up` is two halves of `width`: out = silu(gate) * up
+    // A row of `gate_up` is two halves of `width`: out = silu(gate) * up, or with `has_gelu` the
+    // tanh form of GELU in place of silu.
     void (*gate)(struct device *device, const void *gate_up, uint32_t width, uint32_t row_count,
                  void *out);
 

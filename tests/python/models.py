@@ -27,6 +27,20 @@ _COMMON = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+_LATENTS = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+}
+_EXPERTS = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+}
 KINDS = {
     "gqa": ("llama", {}),
     "sliding": ("mistral", {"sliding_window": 48}),
@@ -35,18 +49,22 @@ KINDS = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2},
     ),
-    "mla": (
-        "deepseek_v3",
+    "mla": ("deepseek_v3", _LATENTS | {"first_k_dense_replace": 4}),
+    "gemma": (
+        "gemma3_text",
         {
-            "num_key_value_heads": 4,
-            "first_k_dense_replace": 4,
-            "q_lora_rank": 16,
-            "kv_lora_rank": 32,
-            "qk_rope_head_dim": 8,
-            "qk_nope_head_dim": 16,
-            "v_head_dim": 16,
+            "head_dim": 32,
+            "query_pre_attn_scalar": 24,
+            "sliding_window": 40,
+            "sliding_window_pattern": 3,
+            "tie_word_embeddings": False,  # or it would mostly repeat its last token
         },
     ),
+    "deepseek-v2": (
+        "deepseek_v2",
+        _LATENTS | _EXPERTS | {"q_lora_rank": None, "n_shared_experts": 2},
+    ),
+    "deepseek-v3": ("deepseek_v3", _LATENTS | _EXPERTS | {"n_group": 4, "topk_group": 2}),
 }
 
 
@@ -65,7 +83,11 @@ def make_model(kind="gqa", device="cpu", dtype=torch.float32, seed=0, **changes)
     model_type, settings = KINDS.get(kind, (kind, {}))
     config = transformers.AutoConfig.for_model(model_type, **_COMMON | settings | changes)
     torch.manual_seed(seed)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)
+    return model.to(device).eval()
 
 
 def connect(model, client):

@@ -96,6 +96,114 @@ static void logits_come_from_the_chosen_rows_for_any_vocabulary(void **state)
     }
 }
 
+static const struct up_sizes {
+    uint32_t row_count;
+    uint32_t head_count;
+    uint32_t plain_dim;
+    uint32_t rope_dim;
+    uint32_t latent_dim;
+    uint32_t value_dim;
+} up_cases[] = {{1, 1, 8, 8, 8, 8},
+                {2, 3, 128, 64, 512, 128},
+                {101, 4, 24, 8, 72, 40},
+                {5, 2, 256, 16, 32, 16}};
+
+static struct test_weight make_up(struct up_sizes sizes, struct up_projection *up)
+{
+    struct test_weight weight =
+        make_matrix(sizes.head_count * (sizes.plain_dim + sizes.value_dim), sizes.latent_dim);
+    *up = (struct up_projection){weight.weight, sizes.head_count, sizes.plain_dim, sizes.rope_dim};
+    return weight;
+}
+
+static const float *head_rows(struct up_sizes sizes, struct test_weight weight, size_t head)
+{
+    return weight.values +
+           head % sizes.head_count * (sizes.plain_dim + sizes.value_dim) * sizes.latent_dim;
+}
+
+static void check_absorbing(struct up_sizes sizes)
+{
+    struct up_projection up;
+    struct test_weight weight = make_up(sizes, &up);
+    size_t head_count = sizes.row_count * sizes.head_count;
+    size_t query_dim = sizes.plain_dim + sizes.rope_dim;
+    size_t key_dim = sizes.latent_dim + sizes.rope_dim;
+    struct values queries = random_activations(head_count * query_dim, 1);
+    struct values absorbed = blank_activations(head_count * key_dim);
+    rig.ops->absorb_queries(rig.device, up, queries.memory, sizes.row_count, absorbed.memory);
+    const float *actual = download_values(absorbed);
+    for (size_t head = 0; head < head_count; head++, actual += key_dim) {
+        const float *keys = head_rows(sizes, weight, head);
+        double expected[MAX_LATENT_DIM] = {0};
+        for (size_t i = 0; i < sizes.plain_dim; i++, keys += sizes.latent_dim) {
+            for (size_t column = 0; column < sizes.latent_dim; column++) {
+                expected[column] += (double)queries.uploaded[head * query_dim + i] * keys[column];
+            }
+        }
+        assert_close("absorbed", absorbed.dtype, actual, expected, sizes.latent_dim);
+        for (size_t i = sizes.latent_dim; i < key_dim; i++) {
+            assert_true(isnan(actual[i]));
+        }
+    }
+}
+
+static void absorbing_fills_the_front_of_each_head(void **state)
+{
+    while (next_device(defaults)) {
+        for (size_t i = 0; i < COUNT_OF(up_cases); i++) {
+            check_absorbing(up_cases[i]);
+        }
+    }
+}
+
+static void check_expanding(struct up_sizes sizes)
+{
+    struct up_projection up;
+    struct test_weight weight = make_up(sizes, &up);
+    size_t head_count = sizes.row_count * sizes.head_count;
+    struct values latents = random_activations(head_count * sizes.latent_dim, 1);
+    struct values out = blank_activations(head_count * sizes.value_dim);
+    rig.ops->expand_values(rig.device, up, latents.memory, sizes.row_count, out.memory);
+    double *expected = host_memory(out.count * sizeof *expected);
+    for (size_t i = 0; i < out.count; i++) {
+        size_t head = i / sizes.value_dim;
+        size_t row = sizes.plain_dim + i % sizes.value_dim;
+        expected[i] = reference_dot(latents.uploaded + head * sizes.latent_dim,
+                                    head_rows(sizes, weight, head) + row * sizes.latent_dim,
+                                    sizes.latent_dim);
+    }
+    assert_values("values", out, expected, sizes.value_dim);
+}
+
+static void each_head_expands_with_its_own_rows(void **state)
+{
+    while (next_device(defaults)) {
+        for (size_t i = 0; i < COUNT_OF(up_cases); i++) {
+            check_expanding(up_cases[i]);
+        }
+    }
+}
+
+static void embeddings_may_be_scaled(void **state)
+{
+    enum {
+        WIDTH = 2056
+    };
+    static const struct batch_row rows[] = {{.token = 4}, {.token = 0}, {.token = 2}};
+    while (next_device((struct device_params){.embedding_scale = 45.25F})) {
+        struct test_weight table = make_matrix(5, WIDTH);
+        struct batch batch = {.rows = upload(rows, sizeof rows), .row_count = COUNT_OF(rows)};
+        struct values out = blank_activations(COUNT_OF(rows) * WIDTH);
+        rig.ops->embed(rig.device, &batch, table.weight, NULL, out.memory);
+        double *expected = host_memory(out.count * sizeof *expected);
+        for (size_t i = 0; i < out.count; i++) {
+            expected[i] = 45.25 * table.values[(size_t)rows[i / WIDTH].token * WIDTH + i % WIDTH];
+        }
+        assert_values("embeddings", out, expected, WIDTH);
+    }
+}
+
 static void embeddings_are_exact_and_may_follow_the_draws_before(void **state)
 {
     enum {
@@ -180,6 +288,38 @@ static void norms_match_the_reference(void **state)
     }
 }
 
+static void norms_may_have_an_offset_and_work_in_place(void **state)
+{
+    enum {
+        ROWS = 3,
+        WIDTH = 8200
+    };
+    const float epsilon = 1e-6F;
+    while (next_device((struct device_params){.max_width = WIDTH, .norm_offset = 1})) {
+        struct test_weight weight = make_vector(WIDTH, 0);
+        struct values rows = random_activations(ROWS * WIDTH, 3);
+        rig.ops->add_norm(rig.device, rows.memory, NULL, weight.weight, epsilon, ROWS, rows.memory);
+        float *gains = host_memory(WIDTH * sizeof *gains);
+        double *expected = host_memory(rows.count * sizeof *expected);
+        for (size_t i = 0; i < rows.count; i++) {
+            gains[i % WIDTH] = 1 + weight.values[i % WIDTH];
+            expected[i] = rows.uploaded[i];
+        }
+        for (size_t row = 0; row < ROWS; row++) {
+            reference_norm(expected + row * WIDTH, gains, WIDTH, epsilon);
+        }
+        assert_values("norm", rows, expected, WIDTH);
+    }
+}
+
+static double activation(double x)
+{
+    if (rig.params.has_gelu) {
+        return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    }
+    return x / (1 + exp(-x));
+}
+
 static void check_gate(uint32_t rows, uint32_t width, float spread)
 {
     struct values in = random_activations(rows * 2 * width, spread);
@@ -188,17 +328,29 @@ static void check_gate(uint32_t rows, uint32_t width, float spread)
     double *expected = host_memory(out.count * sizeof *expected);
     for (size_t i = 0; i < out.count; i++) {
         const float *pair = in.uploaded + i / width * 2 * width + i % width;
-        expected[i] = pair[0] / (1 + exp(-(double)pair[0])) * pair[width];
+        expected[i] = activation(pair[0]) * pair[width];
     }
     assert_values("gate", out, expected, width);
+}
+
+static void check_gates(void)
+{
+    check_gate(1, 8, 1);
+    check_gate(13, 1544, 6);
+    check_gate(2, 200, 200); // whose exponentials are beyond float32
 }
 
 static void gates_match_the_reference(void **state)
 {
     while (next_device(defaults)) {
-        check_gate(1, 8, 1);
-        check_gate(13, 1544, 6);
-        check_gate(2, 200, 200); // whose exponentials are beyond float32
+        check_gates();
+    }
+}
+
+static void gelu_gates_match_the_reference(void **state)
+{
+    while (next_device((struct device_params){.has_gelu = true})) {
+        check_gates();
     }
 }
 
@@ -219,10 +371,15 @@ int main(int count, char **arguments)
         MODEL_TEST(linear_layers_of_every_shape_match_the_reference),
         MODEL_TEST(weights_may_be_stacked_strided_seeded_and_of_any_dtype),
         MODEL_TEST(logits_come_from_the_chosen_rows_for_any_vocabulary),
+        MODEL_TEST(absorbing_fills_the_front_of_each_head),
+        MODEL_TEST(each_head_expands_with_its_own_rows),
         MODEL_TEST(embeddings_are_exact_and_may_follow_the_draws_before),
+        MODEL_TEST(embeddings_may_be_scaled),
         MODEL_TEST(angles_stay_precise_at_late_positions),
         MODEL_TEST(norms_match_the_reference),
+        MODEL_TEST(norms_may_have_an_offset_and_work_in_place),
         MODEL_TEST(gates_match_the_reference),
+        MODEL_TEST(gelu_gates_match_the_reference),
         MODEL_TEST(memory_that_is_not_there_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

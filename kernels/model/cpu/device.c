@@ -78,6 +78,7 @@ static kvf_status set_up(struct device *device)
 {
     const struct device_params *params = &device->params;
     size_t most = MAX(cpu_linear_scratch_bytes(), cpu_attention_scratch_bytes());
+    most = MAX(most, cpu_absorb_scratch_bytes());
     most = MAX(most, cpu_sample_scratch_bytes(params->vocabulary_size));
     device->scratch_bytes = round_up(most, ALIGNMENT);
     TRY(cpu_allocate(device, params->thread_count * device->scratch_bytes,
@@ -211,6 +212,8 @@ const struct model_ops *model_ops_for_cpu(void)
         .linear = cpu_linear,
         .rope_write = cpu_rope_write,
         .latent_write = cpu_latent_write,
+        .absorb_queries = cpu_absorb_queries,
+        .expand_values = cpu_expand_values,
         .attend = cpu_attend,
         .attend_turn = cpu_attend_turn,
         .experts_create = cpu_experts_create,

@@ -94,6 +94,13 @@ void cpu_linear(struct device *device, const void *in, const struct weight *weig
 void cpu_logits(struct device *device, const void *in, const uint32_t *rows, uint32_t count,
                 const struct weight *weight, float *logits);
 
+// up_projection.c
+size_t cpu_absorb_scratch_bytes(void);
+void cpu_absorb_queries(struct device *device, struct up_projection up, const void *queries,
+                        uint32_t row_count, void *absorbed);
+void cpu_expand_values(struct device *device, struct up_projection up, const void *latents,
+                       uint32_t row_count, void *out);
+
 // attention.c
 size_t cpu_tile_results_bytes(const struct device_params *params);
 size_t cpu_attention_scratch_bytes(void);

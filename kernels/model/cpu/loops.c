@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "kernels/model/cpu/vector.h"
+#include "kernels/model/ops.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #define UNROLLED // with a check at every access, unrolled loops take very long to compile
@@ -287,7 +288,8 @@ static float exponentiate(const float *values, size_t count, float most, float s
     return (float)total;
 }
 
-static void norm(const float *values, const float *weights, size_t count, float epsilon, float *out)
+static void offset_norm(const float *values, const float *weights, float offset, size_t count,
+                        float epsilon, float *out)
 {
     size_t whole = round_down(count, LANES);
     vector rest = load(values + whole, count - whole);
@@ -298,26 +300,42 @@ static void norm(const float *values, const float *weights, size_t count, float 
     }
     float scale = 1 / sqrtf(sum_lanes(squares) / (float)count + epsilon);
     for (size_t i = 0; i < count; i++) {
-        out[i] = values[i] * scale * weights[i];
+        out[i] = values[i] * scale * (weights[i] + offset);
     }
 }
 
-INLINE void gate_some(const float *gates, const float *ups, size_t count, float *out)
+static void norm(const float *values, const float *weights, size_t count, float epsilon, float *out)
+{
+    offset_norm(values, weights, 0, count, epsilon, out);
+}
+
+INLINE void gate_some(bool is_gelu, const float *gates, const float *ups, size_t count, float *out)
 {
     vector values = load(gates, count);
-    vector powers = power_of_two(smaller(splat(EXPONENT_BIAS), values * -LOG2_E));
+    vector logits = is_gelu ? values * (GELU_LINEAR + GELU_CUBIC * values * values) : values;
+    vector powers = power_of_two(smaller(splat(EXPONENT_BIAS), logits * -LOG2_E));
     store(out, values / (1 + powers) * load(ups, count), count);
+}
+
+INLINE void gate_with(bool is_gelu, const float *gates, const float *ups, size_t count, float *out)
+{
+    size_t whole = round_down(count, LANES);
+    for (size_t i = 0; i < whole; i += LANES) {
+        gate_some(is_gelu, gates + i, ups + i, LANES, out + i);
+    }
+    if (whole < count) {
+        gate_some(is_gelu, gates + whole, ups + whole, count - whole, out + whole);
+    }
 }
 
 static void gate(const float *gates, const float *ups, size_t count, float *out)
 {
-    size_t whole = round_down(count, LANES);
-    for (size_t i = 0; i < whole; i += LANES) {
-        gate_some(gates + i, ups + i, LANES, out + i);
-    }
-    if (whole < count) {
-        gate_some(gates + whole, ups + whole, count - whole, out + whole);
-    }
+    gate_with(false, gates, ups, count, out);
+}
+
+static void gelu_gate(const float *gates, const float *ups, size_t count, float *out)
+{
+    gate_with(true, gates, ups, count, out);
 }
 
 const struct cpu_loops CPU_LOOPS = {
@@ -331,5 +349,7 @@ const struct cpu_loops CPU_LOOPS = {
     .largest = largest,
     .exponentiate = exponentiate,
     .norm = norm,
+    .offset_norm = offset_norm,
     .gate = gate,
+    .gelu_gate = gelu_gate,
 };

@@ -88,8 +88,15 @@ struct cpu_loops {
     void (*norm)(const float *values, const float *weights, size_t count, float epsilon,
                  float *out);
 
+    // As `norm`, with `offset` added to each weight.
+    void (*offset_norm)(const float *values, const float *weights, float offset, size_t count,
+                        float epsilon, float *out);
+
     // out = silu(gates) * ups
     void (*gate)(const float *gates, const float *ups, size_t count, float *out);
+
+    // out = gelu(gates) * ups
+    void (*gelu_gate)(const float *gates, const float *ups, size_t count, float *out);
 };
 
 // The loops that this processor can run, fastest first. Past the last it returns NULL.

@@ -49,8 +49,12 @@ static void embed_row(const struct device *device, const void *arguments, size_t
         token -= part->count;
     }
     size_t width = job->table->column_count;
-    device->loops->widen(part->dtype, part->values + token * part->stride_bytes, width,
-                         job->out + row * width);
+    float *out = job->out + row * width;
+    device->loops->widen(part->dtype, part->values + token * part->stride_bytes, width, out);
+    float scale = device->params.embedding_scale;
+    for (size_t i = 0; scale != 0 && i < width; i++) {
+        out[i] *= scale;
+    }
 }
 
 void cpu_embed(struct device *device, const struct batch *batch, const struct weight *table,
@@ -79,7 +83,8 @@ static void norm_row(const struct device *device, const void *arguments, size_t 
             residual[i] += addend[i];
         }
     }
-    device->loops->norm(residual, job->weight->vector, width, job->epsilon, job->out + row * width);
+    device->loops->offset_norm(residual, job->weight->vector, device->params.norm_offset, width,
+                               job->epsilon, job->out + row * width);
 }
 
 void cpu_add_norm(struct device *device, void *residual, const void *addend,
@@ -100,7 +105,9 @@ static void gate_row(const struct device *device, const void *arguments, size_t 
 {
     const struct gating *job = arguments;
     const float *gates = job->gate_up + row * 2 * job->width;
-    device->loops->gate(gates, gates + job->width, job->width, job->out + row * job->width);
+    const struct cpu_loops *loops = device->loops;
+    (device->params.has_gelu ? loops->gelu_gate : loops->gate)(
+        gates, gates + job->width, job->width, job->out + row * job->width);
 }
 
 void cpu_gate(struct device *device, const void *gate_up, uint32_t width, uint32_t row_count,

@@ -32,6 +32,13 @@ inline kvf_status report_cublas(cublasStatus_t error, const char *call)
         }                                                                                          \
     } while (0)
 
+// Where an operand's values lie, in values.
+struct GemmStrides {
+    uint32_t row;
+    uint32_t batch;
+};
+
+// Without padding, since it is compared by its bytes.
 struct GemmShape {
     uint32_t row_count;
     uint32_t in_width;
@@ -41,6 +48,12 @@ struct GemmShape {
     uint32_t in_alignment_bytes;
     uint32_t out_alignment_bytes;
     cublasLtEpilogue_t epilogue;
+    cublasOperation_t weight_operation; // CUBLAS_OP_N for out = in * weight
+    uint32_t batch_count;               // of products side by side, each with its own weight
+    GemmStrides in_strides;
+    GemmStrides weight_strides;
+    GemmStrides out_strides;
+    uint32_t weight_alignment_bytes;
 
     bool operator<(const GemmShape &other) const
     {
@@ -80,20 +93,34 @@ class GemmPlan
         return KVF_OK;
     }
 
+    static kvf_status lay_out(cublasLtMatrixLayout_t &layout, cudaDataType type, uint32_t row_count,
+                              uint32_t width, GemmStrides strides, int32_t batch_count)
+    {
+        int64_t batch_stride = strides.batch;
+        CUBLAS_TRY(cublasLtMatrixLayoutCreate(&layout, type, width, row_count, strides.row));
+        CUBLAS_TRY(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                                                    &batch_count, sizeof batch_count));
+        CUBLAS_TRY(cublasLtMatrixLayoutSetAttribute(layout,
+                                                    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                                    &batch_stride, sizeof batch_stride));
+        return KVF_OK;
+    }
+
     // CUBLAS_COMPUTE_32F rules out TF32.
     kvf_status describe(const GemmShape &shape, const void *bias)
     {
         CUBLAS_TRY(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-        STATUS_TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
+        STATUS_TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, shape.weight_operation));
         STATUS_TRY(set(CUBLASLT_MATMUL_DESC_EPILOGUE, shape.epilogue));
         STATUS_TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias));
-        CUBLAS_TRY(cublasLtMatrixLayoutCreate(&weight, shape.in_type, shape.in_width,
-                                              shape.out_width, shape.in_width));
-        CUBLAS_TRY(cublasLtMatrixLayoutCreate(&in, shape.in_type, shape.in_width, shape.row_count,
-                                              shape.in_width));
-        CUBLAS_TRY(cublasLtMatrixLayoutCreate(&out, shape.out_type, shape.out_width,
-                                              shape.row_count, shape.out_width));
-        return KVF_OK;
+        bool transposes = shape.weight_operation == CUBLAS_OP_T;
+        STATUS_TRY(lay_out(weight, shape.in_type, transposes ? shape.out_width : shape.in_width,
+                           transposes ? shape.in_width : shape.out_width, shape.weight_strides,
+                           shape.batch_count));
+        STATUS_TRY(lay_out(in, shape.in_type, shape.row_count, shape.in_width, shape.in_strides,
+                           shape.batch_count));
+        return lay_out(out, shape.out_type, shape.row_count, shape.out_width, shape.out_strides,
+                       shape.batch_count);
     }
 
     // A sum that is split among blocks must be put together in float32 too.
@@ -103,6 +130,8 @@ class GemmPlan
         STATUS_TRY(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
         STATUS_TRY(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                           uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
+        STATUS_TRY(
+            prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, shape.weight_alignment_bytes));
         STATUS_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, shape.in_alignment_bytes));
         STATUS_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, shape.out_alignment_bytes));
         return prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, shape.out_alignment_bytes);

@@ -24,27 +24,40 @@ inline uint32_t row_alignment_bytes(const void *rows, uint32_t width, dtype type
     return static_cast<uint32_t>(bits & (0 - bits));
 }
 
-inline void multiply(device *gpu, const void *in, const weight &matrix, const void *bias,
-                     uint32_t row_count, dtype out_type, void *out)
+inline void run_gemm(device *gpu, const GemmShape &shape, const void *in, const void *matrix,
+                     const void *bias, void *out)
 {
-    if (row_count == 0 || !keep_failure(gpu, enter())) {
+    if (shape.row_count == 0 || !keep_failure(gpu, enter())) {
         return;
     }
-    GemmShape shape = {
-        row_count,
-        matrix.column_count,
-        matrix.row_count,
-        cuda_type(gpu->params.dtype),
-        cuda_type(out_type),
-        row_alignment_bytes(in, matrix.column_count, gpu->params.dtype),
-        row_alignment_bytes(out, matrix.row_count, out_type),
-        bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT,
-    };
-    GemmOperands operands = {in, matrix.values, bias, out, gpu->workspace, WORKSPACE_BYTES};
+    GemmOperands operands = {in, matrix, bias, out, gpu->workspace, WORKSPACE_BYTES};
     std::shared_ptr<GemmPlan> plan;
     if (keep_failure(gpu, gpu->gemm_plans.find(shape, operands, plan))) {
         enqueue(gpu, [=] { return plan->run(operands, gpu->stream); });
     }
+}
+
+inline void multiply(device *gpu, const void *in, const weight &matrix, const void *bias,
+                     uint32_t row_count, dtype out_type, void *out)
+{
+    GemmShape shape = {
+        .row_count = row_count,
+        .in_width = matrix.column_count,
+        .out_width = matrix.row_count,
+        .in_type = cuda_type(gpu->params.dtype),
+        .out_type = cuda_type(out_type),
+        .in_alignment_bytes = row_alignment_bytes(in, matrix.column_count, gpu->params.dtype),
+        .out_alignment_bytes = row_alignment_bytes(out, matrix.row_count, out_type),
+        .epilogue = bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT,
+        .weight_operation = CUBLAS_OP_T,
+        .batch_count = 1,
+        .in_strides = {matrix.column_count, 0},
+        .weight_strides = {matrix.column_count, 0},
+        .out_strides = {matrix.row_count, 0},
+        .weight_alignment_bytes =
+            row_alignment_bytes(matrix.values, matrix.column_count, gpu->params.dtype),
+    };
+    run_gemm(gpu, shape, in, matrix.values, bias, out);
 }
 
 inline void linear(device *gpu, const void *in, const weight *matrix, const weight *bias,
@@ -60,7 +73,7 @@ inline void logits(device *gpu, const void *in, const uint32_t *rows, uint32_t c
         keep_failure(gpu, refuse(KVF_INVALID, "logits were asked for past max_draws or max_width"));
         return;
     }
-    gather(gpu, ListedRows{rows}, count, in, matrix->column_count, gpu->drawn_rows);
+    gather(gpu, rows, count, in, matrix->column_count, gpu->drawn_rows);
     multiply(gpu, gpu->drawn_rows, *matrix, nullptr, count, DTYPE_FLOAT32, out);
 }
 

@@ -7,6 +7,7 @@
 #include "kernels/model/cuda/linear.cuh"
 #include "kernels/model/cuda/rope.cuh"
 #include "kernels/model/cuda/sampling/sample.cuh"
+#include "kernels/model/cuda/up_projection.cuh"
 #include "kernels/model/cuda/weights.cuh"
 
 using namespace model;
@@ -169,6 +170,8 @@ MODULE_TABLE(model_ops) = {
     .linear = linear,
     .rope_write = rope_write,
     .latent_write = latent_write,
+    .absorb_queries = absorb_queries,
+    .expand_values = expand_values,
     .attend = attend,
     .attend_turn = attend_turn,
     .experts_create = experts_create,
