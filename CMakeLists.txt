@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(kvferry VERSION 0.1.0 LANGUAGES C)
+project(kvferry VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Keeps the KV cache that a language model has computed, and brings it back")
 
 set(KVFERRY_CUDA AUTO CACHE STRING "Build the CUDA modules: AUTO, ON or OFF")
 set(KVFERRY_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
@@ -70,7 +71,9 @@ target_link_libraries(kvferry_insides PUBLIC PkgConfig::LIBRARIES Threads::Threa
 
 add_library(kvferry SHARED ${library_objects})
 target_link_libraries(kvferry PRIVATE PkgConfig::LIBRARIES Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(kvferry PRIVATE LINKER:-z,nodelete)
+set(symbols ${PROJECT_SOURCE_DIR}/connectors/symbols.map)
+target_link_options(kvferry PRIVATE LINKER:-z,nodelete LINKER:--version-script,${symbols})
+set_target_properties(kvferry PROPERTIES LINK_DEPENDS ${symbols})
 
 include(cmake/engine.cmake)
 
@@ -83,14 +86,12 @@ set_target_properties(kvferry_command PROPERTIES OUTPUT_NAME kvferry)
 target_link_libraries(kvferry_command PRIVATE -Wl,--whole-archive kvferry_engine kvferry_insides
                                               -Wl,--no-whole-archive kvferry_tools)
 
-set(installed_targets kvferry kvferry_command)
 include(cmake/etcd.cmake)
 include(cmake/cuda.cmake)
 include(cmake/transport.cmake)
+include(cmake/install.cmake)
 
-if(SKBUILD)
-  install(TARGETS ${installed_targets} LIBRARY DESTINATION kvferry/lib RUNTIME DESTINATION kvferry/lib)
-elseif(KVFERRY_TESTS)
+if(KVFERRY_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()

@@ -32,7 +32,7 @@ function(add_cuda_module name source)
   # The toolkit's stub of the driver must never be found at run time.
   set_target_properties(kvferry_${name} PROPERTIES SKIP_BUILD_RPATH ON)
   target_link_options(kvferry_${name} PRIVATE LINKER:--exclude-libs,ALL)
-  set(installed_targets ${installed_targets} kvferry_${name} PARENT_SCOPE)
+  set(cuda_modules ${cuda_modules} kvferry_${name} PARENT_SCOPE)
 endfunction()
 
 add_cuda_module(cuda kernels/kv/cuda_module.cu CUDA::cuda_driver)

@@ -5,4 +5,4 @@ add_library(kvferry_etcd MODULE ${etcd_sources})
 # It gets private copies of what it uses of base/.
 target_link_libraries(kvferry_etcd PRIVATE kvferry_insides PkgConfig::CURL)
 target_link_options(kvferry_etcd PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
-list(APPEND installed_targets kvferry_etcd)
+list(APPEND modules kvferry_etcd)

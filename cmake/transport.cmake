@@ -9,7 +9,7 @@ function(add_transport_module name requirement)
   add_library(kvferry_${name} MODULE transport/modules/${name}.c)
   target_link_libraries(kvferry_${name} PRIVATE PkgConfig::TRANSPORT_${name} Threads::Threads)
   add_dependencies(kvferry_tools kvferry_${name})
-  set(installed_targets ${installed_targets} kvferry_${name} PARENT_SCOPE)
+  set(modules ${modules} kvferry_${name} PARENT_SCOPE)
 endfunction()
 
 add_transport_module(ucx ucx>=1.13)

@@ -55,5 +55,8 @@ target_sources(test_route_choice PRIVATE ${PROJECT_SOURCE_DIR}/tools/route/choos
 target_sources(test_transport PRIVATE support/transport_rig.c support/sanitizers.c)
 target_sources(test_transport_handshake PRIVATE support/transport_rig.c support/sanitizers.c)
 
+# Never linked: this gives the linter its flags. tests/python/test_install.py builds and runs it.
+add_library(example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/roundtrip.c)
+
 add_subdirectory(fuzz)
 add_subdirectory(simulation)

@@ -12,21 +12,12 @@ import pytest
 import yaml
 
 import kvferry
+from installed import TINY_MODEL
 from serving import Server
 from support import DEADLINE_S, eventually
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 FLAG = r"(?<![\w-])--[a-z][a-z-]*"
-TINY_MODEL = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 2,
-    "num_hidden_layers": 1,
-    "max_position_embeddings": 64,
-    "vocab_size": 64,
-}
 
 
 def flags_of(command):
@@ -50,6 +41,13 @@ def test_flags_exist(command):
     pod = pod_running(command)
     assert {word.split("=")[0] for word in pod["containers"][0]["args"]} <= flags_of(command)
     assert pod["enableServiceLinks"] is False, "their variables would be read as flags"
+
+
+def test_the_units_variables_exist():
+    named = set(re.findall(r"KVFERRY_\w+", (DEPLOY / "systemd/kvferry.service").read_text()))
+    usage = subprocess.check_output([kvferry.command_path(), "store", "--help"], text=True)
+    assert named
+    assert named <= set(re.findall(r"KVFERRY_\w+", usage))
 
 
 def test_the_stores_flags_in_patches_and_alerts_exist():

@@ -17,7 +17,7 @@ def library_path() -> Path:
 
 def command_path() -> Path:
     """The `kvferry` executable that belongs to this package's library."""
-    return library_path().with_name("kvferry")
+    return library_path().resolve().with_name("kvferry")
 
 
 @functools.cache
