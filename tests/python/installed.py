@@ -46,7 +46,8 @@ def answer_once(command, folder):
         try:
             log = ""
             while not (found := re.search(r"on (http://\S+)\n", log)):
-                assert (line := server.stderr.readline()), log
+                line = server.stderr.readline()
+                assert line, log
                 log += line
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with opener.open(f"{found[1]}/v1/completions", json.dumps(body).encode(), 60) as reply:

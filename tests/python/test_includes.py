@@ -21,7 +21,16 @@ def allowed_for(place):
 
 def test_no_folder_includes_what_it_may_not():
     folders = [folder for folder, _ in TABLE]
-    assert folders == "include base kernels transport kvstore connectors engine tools".split()
+    assert folders == [
+        "include",
+        "base",
+        "kernels",
+        "transport",
+        "kvstore",
+        "connectors",
+        "engine",
+        "tools",
+    ]
     wrong = [
         f"{path.relative_to(ROOT)} includes {other}/"
         for place, folder in enumerate(folders)

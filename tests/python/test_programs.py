@@ -6,12 +6,21 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+import torch
 import transformers
 
 import kvferry
-from kvferry import bench_compression, bench_serve, bench_transformers
+from kvferry import (
+    bench_caches,
+    bench_compression,
+    bench_perplexity,
+    bench_serve,
+    bench_transformers,
+)
 from kvferry.transformers import PromptCache
 from models import generate_counting
+from serving import save_chat_model
 from support import DEADLINE_S
 
 
@@ -98,3 +107,27 @@ def test_the_serving_benchmark_hits_only_where_there_is_a_store(monkeypatch, cap
     assert later["cached_share"] > 0.9 > later["cached_share_without"]
     assert result["no_reuse"]["cached_share"] == 0
     assert result["handoff"]["peer_tokens"] == result["handoff"]["prompt_tokens"] - 1
+
+
+def test_the_benchmark_of_caches_streams_slides_and_shrinks(monkeypatch, capfd):
+    if torch.cuda.is_available():
+        pytest.skip("on a GPU it runs models of their real size")
+    monkeypatch.setattr("sys.argv", ["bench", "--shrink", "64", "--runs", "1", "--json"])
+    bench_caches.main()
+    result = json.loads(capfd.readouterr().out)
+    long = result["long"]
+    assert long["compression_on"]["stored_share"] < long["compression_off"]["stored_share"]
+    assert result["windows"]["loaded"] > 0.9
+    assert result["fp8"]["llama"]["gain"] > result["fp8"]["mla"]["gain"] > 1.5
+
+
+def test_the_engines_perplexity_is_that_of_transformers(folder, monkeypatch, capfd):
+    text = "The ferry sails at ten, and is back by noon."
+    ids = torch.tensor([save_chat_model(folder)(text).input_ids])
+    (folder / "text").write_text(text)
+    monkeypatch.setattr("sys.argv", ["bench", str(folder), str(folder / "text"), "--json"])
+    bench_perplexity.main()
+    result = json.loads(capfd.readouterr().out)
+    loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss
+    assert result["auto"] == pytest.approx(loss.exp().item(), rel=1e-3)
+    assert result["ratio"] != 1

@@ -18,15 +18,17 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from referee import Referee
+
 import kvferry
 from handoffs import is_idle
-from referee import Referee
 from routing import Router
 from serving import Server, save_model, settle
 from support import Store, eventually, frozen
 
 ENGINE = ["--no-tokenizer", "--threads", 1, "--kv-blocks", 64, "--always-load"]
 ENGINE += ["--store-timeout-ms", 3000, "--handoff-timeout-ms", 3000]
+ROUTER = ["--min-prefill-tokens", 400, "--prefix-memory", "256KiB"]  # which fills at once
 LOAD = "--token-ids --vocabulary-size 256 --conversations 6 --turns 3 --concurrency 3 --timeout 60"
 LOAD += " --input-tokens 60 --output-tokens 12 --model tiny"
 CONTEXTS = (200, 500, 700, 700, 1300)  # the last outgrows the pool
@@ -137,9 +139,7 @@ def main():
             nodes.append(Node(Path(path, f"node{i}"), model, address, addresses))
             stack.callback(lambda node=nodes[-1]: [node.engine.kill(), node.store.kill()])
         urls = [node.engine.url for node in nodes]
-        router = stack.enter_context(
-            Router(urls[::2], "--min-prefill-tokens", 400, prefill=[urls[1]])
-        )
+        router = stack.enter_context(Router(urls[::2], *ROUTER, prefill=[urls[1]]))
         alone = stack.enter_context(Server(model, "--no-tokenizer", "--no-store", "--threads", 1))
         referee = stack.enter_context(Referee(router, alone))
         counts, footprints = soak(nodes, router, referee, minutes, random.Random(seed))

@@ -141,7 +141,6 @@ class Bench:
         return figures
 
     def windows(self) -> Figures:
-        """The prompt ends where its windows reach furthest into a chunk that they hardly need."""
         config = self.choose_model(GEMMA_3_4B)
         layers, count = config["num_hidden_layers"], self.tokens(32768) - 64
         full = layers // config["sliding_window_pattern"]
@@ -159,6 +158,9 @@ class Bench:
                 server.complete(make_prompt(count), 1)  # these push it off the device
             hit_ms, reply = server.complete(prompt, 1)
             loaded_bytes = self.stat()["read_bytes"]["ram"]
+        with self.serving(max(least * 11 // 10 // layers, 1344), ram_bytes) as server:
+            tight_ms = server.complete(prompt, 60)[0]
+            streamed = server.counter("engine_streamed_tokens_total")
         decoding = statistics.median(used for decodes, used in samples if decodes)
         return {
             "least_mib": least * layer_bytes(config) / 2**20,
@@ -169,6 +171,7 @@ class Bench:
             "ram_tokens": reply["usage"]["prompt_tokens_details"]["ram_tokens"],
             "cold_ms": answer.result()[0],
             "hit_ms": hit_ms,
+            "in_a_pool_of_the_target": {"cold_ms": tight_ms, "streamed_tokens": streamed},
         }
 
     def kv_of_dtype(self, kv_dtype: str, token_bytes: int) -> Figures:
