@@ -28,7 +28,7 @@ if(KVFERRY_WERROR)
 endif()
 if(KVFERRY_SANITIZE)
   list(APPEND c_flags -fsanitize=${KVFERRY_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
+                      -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${KVFERRY_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")

@@ -153,14 +153,17 @@ static double mlp_weight_count(const struct config *config)
     return config->width * (routed_share * routed + (1 - routed_share) * 3 * config->mlp_width);
 }
 
-// Attention reaches about half the rate of a matrix product.
+// Attention reaches about half the rate of a matrix product. A window counts as always full.
 struct layer_work model_layer_work(const struct config *config)
 {
     uint32_t value_dim = config->latent.dim ? config->latent.dim : config->head_dim;
-    return (struct layer_work){
-        .token = attention_weight_count(config) + mlp_weight_count(config),
-        .pair = 2.0 * config->head_count * (config->head_dim + value_dim),
-    };
+    double pair = 2.0 * config->head_count * (config->head_dim + value_dim) / config->layer_count;
+    struct layer_work work = {.token = attention_weight_count(config) + mlp_weight_count(config)};
+    for (uint32_t layer = 0; layer < config->layer_count; layer++) {
+        work.token += pair * config->window_tokens[layer];
+        work.pair += config->window_tokens[layer] == 0 ? pair : 0;
+    }
+    return work;
 }
 
 struct attention_shape model_attention_shape(const struct model *model, uint32_t layer)

@@ -154,7 +154,7 @@ class Bench:
                 while not answer.done():
                     decodes = server.counter("engine_generated_tokens_total") > 0
                     samples.append((decodes, server.counter(USED_BLOCKS) * BLOCK_TOKENS * layers))
-            for _ in range(2):
+            for _ in range(4 * pool // count):
                 server.complete(make_prompt(count), 1)  # these push it off the device
             hit_ms, reply = server.complete(prompt, 1)
             loaded_bytes = self.stat()["read_bytes"]["ram"]
