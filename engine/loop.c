@@ -128,12 +128,12 @@ static bool poll_tiers(struct engine *engine)
 static void prefetch_for_waiting(struct engine *engine)
 {
     struct sequence *sequence = TAILQ_FIRST(&engine->scheduler.waiting);
-    uint64_t tokens = 0;
-    uint64_t pool_tokens = engine->scheduler.resident_tokens;
-    for (int i = 0;
-         sequence && i < MOST_PREFETCHED && (tokens += sequence->token_count) <= pool_tokens;
-         i++, sequence = TAILQ_NEXT(sequence, link)) {
-        tiers_prefetch(engine->tiers, sequence, &((struct job *)sequence)->entry);
+    uint32_t room_tokens = engine->scheduler.resident_tokens;
+    for (int i = 0; sequence && i < MOST_PREFETCHED; i++, sequence = TAILQ_NEXT(sequence, link)) {
+        if (sequence->token_count <= room_tokens) {
+            room_tokens -= sequence->token_count;
+            tiers_prefetch(engine->tiers, sequence, &((struct job *)sequence)->entry);
+        }
     }
 }
 

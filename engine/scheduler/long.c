@@ -59,6 +59,14 @@ static uint32_t floor_blocks(const struct scheduler *scheduler)
     return MAX(least, MIN(least + step, scheduler->pool.block_count / 2));
 }
 
+bool long_excludes(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    const struct cache_shape *shape = scheduler->params.shape;
+    uint32_t kept = MIN(floor_blocks(scheduler) + shape->table_count, scheduler->pool.block_count);
+    return long_is_due(scheduler, sequence) ||
+           sequence->token_count > shape_resident_tokens(shape, scheduler->pool.block_count - kept);
+}
+
 bool long_leaves_room(struct scheduler *scheduler, uint32_t block_count)
 {
     const struct sequence *sequence = scheduler->long_sequence;
@@ -120,7 +128,7 @@ void long_lose(struct scheduler *scheduler, struct sequence *sequence)
     if (sequence->state != SEQUENCE_RUNNING) {
         return;
     }
-    if (sequence->loss_count == MOST_LOSSES) {
+    if (sequence->loss_count >= MOST_LOSSES) {
         scheduler_emit(scheduler, sequence, NULL, FINISH_LOST);
     } else {
         scheduler_send_back(scheduler, sequence);

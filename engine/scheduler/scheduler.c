@@ -152,22 +152,22 @@ void scheduler_send_back(struct scheduler *scheduler, struct sequence *sequence)
     enqueue(scheduler, sequence, SEQUENCE_WAITING);
 }
 
-static bool blocks_are_coming(const struct scheduler *scheduler)
+static bool any_lags(const struct scheduler *scheduler)
 {
     const struct sequence *each = TAILQ_FIRST(&scheduler->active);
     while (each && !sequence_lags(each)) {
         each = TAILQ_NEXT(each, link);
     }
-    return each || scheduler->leaving_count > 0;
+    return each != NULL;
 }
 
 // Preempts the victim, if there is one, unless blocks are on their way back already. Returns
 // whether anything has changed for the caller, who may ask again.
 static bool make_room(struct scheduler *scheduler, struct sequence *victim)
 {
-    bool are_coming = blocks_are_coming(scheduler);
-    scheduler->is_starved |= are_coming;
-    if (!victim || are_coming || (victim->state != SEQUENCE_RUNNING && !victim->is_held)) {
+    scheduler->is_starved |= scheduler->leaving_count > 0 || any_lags(scheduler);
+    if (!victim || scheduler->leaving_count > 0 ||
+        (victim->state != SEQUENCE_RUNNING && !victim->is_held)) {
         return false;
     }
     scheduler->counts.preemptions++;
@@ -193,8 +193,11 @@ bool scheduler_find_block(struct scheduler *scheduler, struct sequence *needy)
 {
     uint32_t token = needy->planned_count;
     while (sequence_grow(needy, &scheduler->pool, token, token + 1, 0) == token) {
-        if (!long_spill(scheduler) &&
-            (long_will_spill(scheduler) || !make_room(scheduler, victim_for(scheduler, needy)))) {
+        if (long_spill(scheduler)) {
+            continue;
+        }
+        bool are_coming = long_will_spill(scheduler) || any_lags(scheduler);
+        if (!make_room(scheduler, are_coming ? NULL : victim_for(scheduler, needy))) {
             return false;
         }
     }
@@ -267,12 +270,12 @@ static void advance_followers(struct scheduler *scheduler)
     }
 }
 
-// Others pass a long sequence that waits for the active one to end.
+// Others pass a sequence that can only wait for the long one to end.
 static bool must_stand_by(const struct scheduler *scheduler, const struct sequence *sequence)
 {
     const struct sequence *active = scheduler->long_sequence;
     return sequence->is_held ||
-           (active && long_is_due(scheduler, sequence) && sequence->priority >= active->priority);
+           (active && sequence->priority >= active->priority && long_excludes(scheduler, sequence));
 }
 
 static struct sequence *next_to_admit(const struct scheduler *scheduler)
@@ -294,7 +297,7 @@ void scheduler_admit(struct scheduler *scheduler)
             activate(scheduler, next);
             continue;
         }
-        struct sequence *worst = scheduler->long_sequence && long_is_due(scheduler, next)
+        struct sequence *worst = scheduler->long_sequence && long_excludes(scheduler, next)
                                      ? scheduler->long_sequence
                                      : TAILQ_LAST(&scheduler->active, sequence_queue);
         bool may_preempt = worst && next->priority < worst->priority;

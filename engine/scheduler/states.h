@@ -38,6 +38,9 @@ void long_begin(struct scheduler *scheduler, struct sequence *sequence);
 bool long_spill(struct scheduler *scheduler);
 bool long_will_spill(const struct scheduler *scheduler);
 
+// Whether the sequence is too large ever to run beside a long one.
+bool long_excludes(const struct scheduler *scheduler, const struct sequence *sequence);
+
 // Spills until so many blocks are free, if the active long sequence can do without them.
 bool long_leaves_room(struct scheduler *scheduler, uint32_t block_count);
 void long_plan(struct scheduler *scheduler, struct schedule *step);

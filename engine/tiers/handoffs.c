@@ -40,13 +40,15 @@ static void drop_handoff(struct handoff_entry *entry)
 }
 
 void handoff_begin(struct handoffs *handoffs, struct handoff_entry *entry,
-                   struct sequence *sequence, kvf_prompt *prompt, const struct scheduler *scheduler)
+                   struct sequence *sequence, kvf_prompt *prompt, const struct scheduler *scheduler,
+                   bool may_take)
 {
     entry->sequence = sequence;
     entry->loads_once =
         shape_has_windows(sequence->shape) || sequence->token_count > scheduler->resident_tokens;
     entry->handoff = start(handoffs, &entry->asked, prompt);
-    if (entry->asked.role == HANDOFF_TAKE && sequence_is_in_pool(sequence, &scheduler->pool)) {
+    if (entry->asked.role == HANDOFF_TAKE &&
+        (!may_take || sequence_is_in_pool(sequence, &scheduler->pool))) {
         drop_handoff(entry);
     }
     if (entry->handoff) {

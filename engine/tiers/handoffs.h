@@ -46,10 +46,10 @@ struct handoffs {
     char node[KVF_NODE_BYTES];
 };
 
-// `prompt` may be NULL, for lack of memory.
+// `prompt` may be NULL, for lack of memory. A take that may not, or need not, ends its lease.
 void handoff_begin(struct handoffs *handoffs, struct handoff_entry *entry,
-                   struct sequence *sequence, kvf_prompt *prompt,
-                   const struct scheduler *scheduler);
+                   struct sequence *sequence, kvf_prompt *prompt, const struct scheduler *scheduler,
+                   bool may_take);
 
 // Lets go of the sequences that have news, and returns whether there were any.
 bool handoffs_poll(struct handoffs *handoffs);

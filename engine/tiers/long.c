@@ -9,29 +9,51 @@
 #include "engine/tiers/state.h"
 
 #define RETRY_NS (100 * NS_PER_MS)
-#define ROOM_FRESH_NS NS_PER_SECOND
+#define ROOM_FRESH_NS (5 * NS_PER_SECOND)
 
 enum {
-    HOLD_ID = 1, // one long sequence is active at a time
     STAT_TIMEOUT_MS = 1000,
-    SPARED_SHARE = 8, // of a tier, for the shards' padding and for other transfers
+    SPARED_SHARE = 8,     // of a tier, for other transfers
+    SHARD_PADDING = 4096, // at most, with its directory
 };
 
-// Without the hold it only runs the risk of a recompute. A store that has restarted has lost it, so
-// it is made anew with every transfer.
-void long_hold(const struct tiers *tiers, const struct transfer *transfer)
+static void replace_hold(struct tiers *tiers, uint64_t id)
+{
+    uint64_t last_id = atomic_exchange(&tiers->hold_id, id);
+    if (last_id != 0) {
+        kvf_unhold(tiers->own.client, last_id);
+    }
+}
+
+// Without a hold it only runs the risk of a recompute. A store that has restarted has lost it, so
+// each transfer makes a new one, and ends the last only if that has worked.
+void long_hold(struct tiers *tiers, const struct transfer *transfer)
 {
     const struct sequence *sequence = transfer->sequence;
-    uint32_t end = (uint32_t)round_down(sequence->token_count, sequence->shape->chunk_tokens);
-    kvf_hold(tiers->own.client, transfer->entry->prompt,
-             &KVF_INIT(kvf_hold_params, .id = HOLD_ID, .end_token = end));
+    kvf_hold_params hold = KVF_INIT(
+        kvf_hold_params, .id = ++tiers->hold_count,
+        .end_token = (uint32_t)round_down(sequence->token_count, sequence->shape->chunk_tokens));
+    if (kvf_hold(tiers->own.client, transfer->entry->prompt, &hold) == KVF_OK) {
+        replace_hold(tiers, hold.id);
+    }
+}
+
+// What a take has brought stays in RAM until it is loaded, and the long sequence ahead may need
+// that room in order to end. Behind another, a prompt comes as an ordinary hit.
+bool long_may_take(struct tiers *tiers, const struct sequence *sequence, struct tiers_entry *entry,
+                   const struct scheduler *scheduler)
+{
+    entry->came_long = sequence->token_count > scheduler->resident_tokens;
+    tiers->long_count += entry->came_long;
+    return !entry->came_long || (tiers->long_count == 1 && !scheduler->long_sequence);
 }
 
 void long_forget(struct tiers *tiers, const struct tiers_entry *entry)
 {
+    tiers->long_count -= entry->came_long;
     if (tiers->holder == entry) {
         tiers->holder = NULL;
-        kvf_unhold(tiers->own.client, HOLD_ID);
+        replace_hold(tiers, 0);
     }
 }
 
@@ -58,37 +80,52 @@ void long_note_save(struct tiers *tiers, const struct transfer *transfer,
     }
 }
 
-static struct store_room ask_for_room(kvf_client *client)
+double long_usable_share(const struct model *model)
+{
+    const struct cache_shape *shape = &model->cache.shape;
+    uint32_t group_count = shape_has_windows(shape) + shape_has_full_tables(shape);
+    double chunk_bytes = (double)cache_token_bytes(model) * shape->chunk_tokens;
+    double padding_bytes = (double)group_count * model->config->kv_head_count * SHARD_PADDING;
+    return (1 - 1.0 / SPARED_SHARE) * chunk_bytes / (chunk_bytes + padding_bytes);
+}
+
+// A store that is slow to answer is taken to be as large as it was.
+static void ask_for_room(struct tiers *tiers)
 {
     char *text = NULL;
+    if (kvf_client_stat(tiers->own.client, STAT_TIMEOUT_MS, &text) != KVF_OK) {
+        return;
+    }
+    json_t *stat = json_loads(text, 0, NULL);
     json_int_t ram = 0;
     json_int_t disk = 0;
-    if (kvf_client_stat(client, STAT_TIMEOUT_MS, &text) == KVF_OK) {
-        json_t *stat = json_loads(text, 0, NULL);
-        json_unpack(stat, "{s{sIsI}}", "capacity_bytes", "ram", &ram, "disk", &disk);
-        json_decref(stat);
-        free(text);
-    }
-    json_int_t larger = MAX(ram, disk);
-    return (struct store_room){larger - larger / SPARED_SHARE, ram - ram / SPARED_SHARE,
-                               clock_now_ns()};
+    json_unpack(stat, "{s{sIsI}}", "capacity_bytes", "ram", &ram, "disk", &disk);
+    json_decref(stat);
+    free(text);
+    tiers->room.ram_bytes = (uint64_t)((double)ram * tiers->room.usable_share);
+    tiers->room.size_bytes = (uint64_t)((double)MAX(ram, disk) * tiers->room.usable_share);
 }
 
 uint64_t tiers_find_room(struct tiers *tiers, uint64_t prompt_bytes)
 {
     struct store_room *room = &tiers->room;
-    pthread_mutex_lock(&tiers->room_lock);
-    if (room->size_bytes == 0 || clock_now_ns() > room->found_ns + ROOM_FRESH_NS) {
-        *room = ask_for_room(tiers->own.client);
+    if (!kvf_client_connected(tiers->own.client)) {
+        return 0;
+    }
+    uint64_t due_ns = room->due_ns;
+    if (room->size_bytes == 0 ||
+        (clock_now_ns() > due_ns &&
+         atomic_compare_exchange_strong(&room->due_ns, &due_ns, UINT64_MAX))) {
+        ask_for_room(tiers);
+        room->due_ns = clock_now_ns() + ROOM_FRESH_NS;
     }
     uint64_t size_bytes = room->size_bytes;
     if (prompt_bytes > room->ram_bytes && prompt_bytes <= size_bytes &&
-        log_is_due(&tiers->room_complained_ns)) {
+        !atomic_exchange(&room->has_warned, true)) {
         LOG_WARNING(
             "a request has %s of KV, more than the store's RAM holds, so each of its layers "
             "reads the disk anew: raise --ram",
             format_size(prompt_bytes).text);
     }
-    pthread_mutex_unlock(&tiers->room_lock);
     return size_bytes;
 }

@@ -2,6 +2,8 @@
 #ifndef KVFERRY_ENGINE_TIERS_STATE_H
 #define KVFERRY_ENGINE_TIERS_STATE_H
 
+#include <stdatomic.h>
+
 #include "engine/tiers/tiers.h"
 
 enum load_kind {
@@ -39,11 +41,13 @@ struct transfer {
 
 STAILQ_HEAD(transfer_queue, transfer);
 
-// What one request may count on.
+// What one request may count on, for any thread.
 struct store_room {
-    uint64_t size_bytes; // in the largest tier
-    uint64_t ram_bytes;
-    uint64_t found_ns;
+    double usable_share;         // of a tier's bytes
+    _Atomic uint64_t size_bytes; // in the largest tier
+    _Atomic uint64_t ram_bytes;
+    _Atomic uint64_t due_ns; // when to ask again
+    atomic_bool has_warned;
 };
 
 struct tiers {
@@ -59,11 +63,12 @@ struct tiers {
     bool has_new_lookups;
     uint64_t complained_ns;
     struct tiers_report counts;
-    const struct tiers_entry *holder; // whose chunks the store holds for us
 
-    pthread_mutex_t room_lock;
+    uint32_t long_count;              // of sequences that came long
+    const struct tiers_entry *holder; // whose chunks the store holds for us
+    _Atomic uint64_t hold_id;
+    _Atomic uint64_t hold_count;
     struct store_room room;
-    uint64_t room_complained_ns;
 
     // A restore's prompt is the lookup thread's from `asking` until `answered`.
     pthread_t thread;
@@ -100,7 +105,12 @@ void restore_end(struct tiers *tiers, const struct transfer *transfer, struct sc
 // ---- long.c ----
 
 // Keeps the sequence's chunks from eviction, those to come too, in place of any other's.
-void long_hold(const struct tiers *tiers, const struct transfer *transfer);
+void long_hold(struct tiers *tiers, const struct transfer *transfer);
+double long_usable_share(const struct model *model);
+
+// For every sequence, when it comes and when it goes.
+bool long_may_take(struct tiers *tiers, const struct sequence *sequence, struct tiers_entry *entry,
+                   const struct scheduler *scheduler);
 void long_forget(struct tiers *tiers, const struct tiers_entry *entry);
 
 // Of a save that is over. The second ends a sequence whose saves keep failing.

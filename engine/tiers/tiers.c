@@ -46,10 +46,11 @@ static struct transfer *transfer_create(struct sequence *sequence, struct tiers_
 void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
                 const struct scheduler *scheduler)
 {
+    bool may_take = long_may_take(tiers, sequence, entry, scheduler);
     if (entry->handoff.asked.role != HANDOFF_NONE) {
         kvf_prompt *prompt =
             tiers_update_prompt(tiers, sequence, entry) == KVF_OK ? entry->prompt : NULL;
-        handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, scheduler);
+        handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, scheduler, may_take);
     }
 }
 
@@ -284,6 +285,9 @@ static kvf_status start(struct tiers *tiers, const struct tiers_params *params,
     TRY(rank_pages_open(&tiers->own, params, model));
     TRY(thread_start(&tiers->thread, "kvf-lookups", lookups_run, tiers));
     tiers->has_thread = true;
+    if (tiers->own.slabs) {
+        tiers_find_room(tiers, 0); // so that no request has to wait for a first answer
+    }
     return KVF_OK;
 }
 
@@ -300,7 +304,7 @@ kvf_status tiers_open(const struct tiers_params *params, const struct model *mod
         .always_loads = params->always_loads,
         .moving = STAILQ_HEAD_INITIALIZER(tiers->moving),
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .room_lock = PTHREAD_MUTEX_INITIALIZER,
+        .room.usable_share = long_usable_share(model),
         .changed = PTHREAD_COND_INITIALIZER,
         .asking = STAILQ_HEAD_INITIALIZER(tiers->asking),
         .answered = STAILQ_HEAD_INITIALIZER(tiers->answered),

@@ -24,8 +24,9 @@ struct tiers_entry {
     char *salt;
     kvf_prompt *prompt;
     struct handoff_entry handoff;
-    bool was_prefetched;       // since its last restore
-    bool lost_a_load;          // that was all or nothing; the next goes by chunk, and is the last
+    bool was_prefetched; // since its last restore
+    bool lost_a_load;    // that was all or nothing; the next goes by chunk, and is the last
+    bool came_long;
     uint64_t failing_since_ns; // of a long sequence whose last save failed
 };
 

@@ -25,12 +25,12 @@ class Cluster(contextlib.ExitStack):
         self._flags = ["--listen", "127.0.0.1:0", "--net-devices", "lo", *PATIENT, *flags]
         self._stores = []
 
-    def add_store(self, *flags):
+    def add_store(self, *flags, ram="64MiB"):
         folder = self._folder / f"node{len(self._stores)}"
         folder.mkdir()
         others = [store for store in self._stores if store.process.poll() is None]
         peers = ["--peers", ",".join(store.address for store in others)] if others else []
-        store = Store(folder, disk_size=None, flags=[*self._flags, *peers, *flags])
+        store = Store(folder, ram, disk_size=None, flags=[*self._flags, *peers, *flags])
         store.start()
         self.callback(store.kill)
         store.address = store.stat()["cluster"]["address"]

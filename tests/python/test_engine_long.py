@@ -144,10 +144,10 @@ def test_what_the_tiers_cannot_hold_is_refused_with_the_sizes(checkpoint, roomy)
     with serve(checkpoint, *SMALL, "--ram", "1M") as server:
         status, message = refusal(server, PROMPT, max_tokens=10)
         assert status == 400
-        for size in ("1710 tokens", "1.7 MiB", "holds 512 tokens", "896 KiB"):
+        for size in ("1710 tokens", "1.7 MiB", "holds 512 tokens", "868 tokens"):
             assert size in message
-        answer = server.complete(PROMPT[:890], max_tokens=None)
-    assert_same(answer, roomy.complete(PROMPT[:890], max_tokens=6), "cpu")
+        answer = server.complete(PROMPT[:862], max_tokens=None)
+    assert_same(answer, roomy.complete(PROMPT[:862], max_tokens=6), "cpu")
 
 
 def restart(store):
@@ -201,3 +201,18 @@ def test_a_long_prompt_is_handed_from_prefill_to_decode(checkpoint, roomy, folde
         assert taker.metric("engine_computed_tokens_total") == len(ids_of(answer))
     assert answer["usage"]["prompt_tokens_details"]["peer_tokens"] == len(PROMPT) - 1
     assert ids_of(answer) == ids_of(roomy.complete(PROMPT))
+
+
+def test_hand_offs_that_wait_leave_the_long_request_its_room(checkpoint, roomy, folder):
+    prompts = [make_ids(2000, seed=seed)[0].tolist() for seed in range(3)]
+    with Cluster(folder) as cluster, ThreadPoolExecutor(3) as pool:
+        giver = cluster.add_engine(checkpoint)
+        taker = cluster.add_engine(checkpoint, *SMALL, store=cluster.add_store(ram="3M"))
+        leases = [prefill(giver, each) for each in prompts]
+        answers = list(
+            pool.map(
+                lambda ids, lease: taker.complete(ids, kv_transfer_params=lease), prompts, leases
+            )
+        )
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_same(answer, roomy.complete(prompt), "cpu")

@@ -277,6 +277,20 @@ static void blocks_behind_a_window_are_freed(void **state)
     finish();
 }
 
+static void a_window_that_slides_puts_off_no_preemption(void **state)
+{
+    start_hybrid(256, false);
+    toy.plans_ahead = true;
+    toy.scheduler.params.max_sequences = 1;
+    struct toy_job *slow = toy_submit(&toy, 0, JOB(90, 1));
+    for (int i = 0; i < 3; i++) {
+        toy_round(&toy);
+    }
+    toy_submit(&toy, 1, JOB(4, 1, .priority = -1));
+    finish();
+    assert_int_equal(slow->end_rank, 1);
+}
+
 static void a_device_hit_is_the_longest_prefix_that_every_table_serves(void **state)
 {
     start_hybrid(36, false);
@@ -313,7 +327,7 @@ static void a_long_sequence_streams_only_what_the_pool_cannot_hold(void **state)
     assert_int_equal(toy.scheduler.counts.rows, 95);
 }
 
-static void short_sequences_run_beside_a_long_one_and_pass_the_next(void **state)
+static void short_sequences_run_beside_a_long_one_and_pass_what_cannot(void **state)
 {
     start(12, 4, 8, true);
     struct toy_job *first = toy_submit(&toy, 0, JOB(60, 36));
@@ -321,6 +335,7 @@ static void short_sequences_run_beside_a_long_one_and_pass_the_next(void **state
     while (first->seen_count == 60) {
         toy_round(&toy);
     }
+    toy_submit(&toy, 3, JOB(40, 1));
     struct toy_job *brief = toy_submit(&toy, 2, JOB(12, 4));
     finish();
     assert_true(brief->end_rank == 0 && first->end_rank == 1 && second->end_rank == 2);
@@ -378,10 +393,11 @@ int main(int count, char **arguments)
         cmocka_unit_test(waiting_for_a_place_among_the_running_is_not_waiting_for_a_save),
         cmocka_unit_test(what_could_not_be_saved_is_offered_again_unless_it_was_purged),
         cmocka_unit_test(blocks_behind_a_window_are_freed),
+        cmocka_unit_test(a_window_that_slides_puts_off_no_preemption),
         cmocka_unit_test(a_device_hit_is_the_longest_prefix_that_every_table_serves),
         cmocka_unit_test(a_sliding_table_loads_only_its_window),
         cmocka_unit_test(a_long_sequence_streams_only_what_the_pool_cannot_hold),
-        cmocka_unit_test(short_sequences_run_beside_a_long_one_and_pass_the_next),
+        cmocka_unit_test(short_sequences_run_beside_a_long_one_and_pass_what_cannot),
         cmocka_unit_test(a_long_sequence_that_keeps_losing_its_keys_ends),
         cmocka_unit_test(drafts_follow_the_latest_of_the_longest_matches),
     };

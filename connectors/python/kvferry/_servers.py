@@ -1,4 +1,4 @@
-"""Runs `kvferry serve` and `kvferry route`, for the benchmarks."""
+"""Runs `kvferry serve`, `route` and `store`, for the benchmarks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import http.client
 import json
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ TIMEOUT_S = 600
 
 class Server:
     def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
-        self._process, self._log = process, log
+        self._process, self._log, self.pid = process, log, process.pid
         self.port = int(self.await_log(r"on http://\S+:(\d+)\s")[1])
         self.url = f"http://127.0.0.1:{self.port}"
 
@@ -62,3 +63,23 @@ def running(words: Sequence[object]) -> Iterator[Server]:
             yield Server(process, Path(log.name))
         finally:
             process.terminate()
+
+
+@contextmanager
+def running_store(ram_bytes: int) -> Iterator[tuple[Path, int]]:
+    """Its socket, and its process id."""
+    with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
+        socket = Path(folder, "store.sock")
+        flags = ["--socket", str(socket), "--ram", str(ram_bytes)]
+        flags += ["--compression", "off"]  # seeded KV says nothing of how real KV shrinks
+        with subprocess.Popen(
+            [kvferry.command_path(), "store", *flags], stdout=sys.stderr
+        ) as store:
+            try:
+                while not socket.exists():
+                    if store.poll() is not None:
+                        raise OSError(f"the store exited with status {store.returncode}")
+                    time.sleep(0.01)
+                yield socket, store.pid
+            finally:
+                store.terminate()

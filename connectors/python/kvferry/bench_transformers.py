@@ -6,19 +6,16 @@ import argparse
 import hashlib
 import json
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
 
 import kvferry
+from kvferry._servers import running_store
 from kvferry._timing import FirstTokenTimer
 from kvferry.transformers import PromptCache
 from kvferry.transformers._model import GENERATE_CACHE_KEYWORD
@@ -65,25 +62,6 @@ def build_model(shape: str, device: torch.device) -> Any:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-
-
-@contextmanager
-def running_store(ram_bytes: int) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="kvferry-bench-") as folder:
-        socket = Path(folder, "store.sock")
-        flags = ["--socket", str(socket), "--ram", str(ram_bytes)]
-        flags += ["--compression", "off"]  # seeded KV says nothing of how real KV shrinks
-        with subprocess.Popen(
-            [kvferry.command_path(), "store", *flags], stdout=sys.stderr
-        ) as store:
-            try:
-                while not socket.exists():
-                    if store.poll() is not None:
-                        raise OSError(f"the store exited with status {store.returncode}")
-                    time.sleep(0.01)
-                yield socket
-            finally:
-                store.terminate()
 
 
 def medians_ms(ways: Sequence[Callable[[], float]], runs: int, device: torch.device) -> list[float]:
@@ -162,7 +140,7 @@ def benchmark(shape: str, device: torch.device, tokens: int, runs: int) -> dict[
     ids = torch.randint(config.vocab_size, (1, tokens)).to(device)
     token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     kv_bytes = tokens * token_values * model.dtype.itemsize
-    with running_store(2 * kv_bytes + (64 << 20)) as socket, kvferry.Client(socket) as client:
+    with running_store(2 * kv_bytes + (64 << 20)) as (socket, _), kvferry.Client(socket) as client:
         # The store lives and dies with these weights, so the seed identifies them.
         identity = hashlib.sha256(f"{shape}, seed {SEED}".encode()).digest()
         prompts = PromptCache(model, client, fingerprint=identity)
