@@ -39,9 +39,9 @@ struct PageLayout {
         };
     }
 
-    __device__ size_t tile(uint32_t block, uint32_t kv_head) const
+    __device__ size_t tile_number(uint32_t block, uint32_t kv_head) const
     {
-        return (size_t{block} * kv_head_count + kv_head) * tile_bytes;
+        return size_t{block} * kv_head_count + kv_head;
     }
 
     __device__ uint32_t place(uint32_t token) const
@@ -51,13 +51,20 @@ struct PageLayout {
 
     __device__ size_t entry(uint32_t block, uint32_t kv_head, uint32_t token) const
     {
-        return tile(block, kv_head) + place(token) * entry_bytes;
+        return tile_number(block, kv_head) * tile_bytes + place(token) * entry_bytes;
+    }
+
+    // The same with fewer registers, for tiles that hold nothing but entries of this size.
+    template <uint32_t ENTRY_BYTES>
+    __device__ size_t dense_entry(uint32_t block, uint32_t kv_head, uint32_t token) const
+    {
+        return ((tile_number(block, kv_head) << block_shift) + place(token)) * ENTRY_BYTES;
     }
 
     // Of a plain fp8 entry: a bfloat16 for each EntryPart.
     __device__ size_t scales(uint32_t block, uint32_t kv_head, uint32_t token) const
     {
-        return tile(block, kv_head) + (entry_bytes << block_shift) +
+        return tile_number(block, kv_head) * tile_bytes + (entry_bytes << block_shift) +
                place(token) * FP8_SCALES_BYTES;
     }
 };

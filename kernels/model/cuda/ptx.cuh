@@ -29,28 +29,39 @@ __device__ inline uint32_t shared_address(const void *pointer)
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-template <typename Value> __device__ Value read_shared(uint32_t address)
+template <typename Value> __device__ Value &shared_at(uint32_t address)
 {
-    return *static_cast<const Value *>(__cvta_shared_to_generic(address));
+    return *static_cast<Value *>(__cvta_shared_to_generic(address));
 }
 
-// Two of a word's bytes, each extended by its sign to 16 bits.
-template <uint32_t LOW, uint32_t HIGH> __device__ uint32_t extend_bytes(uint32_t word)
+// Two of a word's E4M3 values as a pair of float16, exactly, but divided by FP8_SHRINK.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+constexpr float FP8_SHRINK = 1;
+
+template <uint32_t LOW, uint32_t HIGH> __device__ uint32_t widen_fp8(uint32_t word)
+{
+    constexpr uint32_t even_then_odd = 0x3120;
+    static_assert(HIGH - LOW == 2 || (HIGH - LOW == 1 && LOW % 2 == 0));
+    word = HIGH - LOW == 2 ? __byte_perm(word, 0, even_then_odd) : word;
+    uint32_t pairs[2];
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs[0]), "=r"(pairs[1])
+        : "r"(word));
+    return pairs[HIGH == 3];
+}
+#else
+constexpr float FP8_SHRINK = 256; // for the difference of the exponents' biases
+
+// Each byte is extended by its sign, and moved to where its exponent ends with float16's.
+template <uint32_t LOW, uint32_t HIGH> __device__ uint32_t widen_fp8(uint32_t word)
 {
     constexpr uint32_t choice = 0x8080 | LOW * 0x11 | HIGH * 0x1100;
     uint32_t pair;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(choice));
-    return pair;
+    return pair << 7 & 0xbf80bf80U;
 }
-
-// Subnormals are kept.
-__device__ inline uint32_t multiply_bfloat16_pairs(uint32_t a, uint32_t b)
-{
-    constexpr uint32_t minus_zeros = 0x80008000U;
-    uint32_t pair;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(minus_zeros));
-    return pair;
-}
+#endif
 
 __device__ inline float fast_exp2(float power)
 {

@@ -23,6 +23,12 @@ __device__ inline uint32_t warp_index()
     return threadIdx.x / WARP_THREADS;
 }
 
+// The whole warp calls this. The compiler then knows that one register serves all lanes.
+__device__ inline uint32_t uniform_warp_index()
+{
+    return __shfl_sync(ALL_LANES, warp_index(), 0);
+}
+
 struct Sum {
     template <typename T> __device__ T operator()(T a, T b) const
     {

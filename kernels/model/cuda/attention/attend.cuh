@@ -12,21 +12,11 @@
 namespace model
 {
 
-// Each further tile of a narrow kernel reads a sequence's keys again.
-constexpr uint32_t MAX_NARROW_TILES = 2;
-
-inline int most_shared_bytes = 0; // that this process's GPU gives to a block
-
-inline bool fits(const AttentionKernel &kernel)
-{
-    return kernel.shared_bytes <= static_cast<size_t>(most_shared_bytes);
-}
+// Each further tile of the decode kernel reads a sequence's keys again.
+constexpr uint32_t MAX_DECODE_TILES = 2;
 
 inline kvf_status grant_shared_memory(const AttentionKernel &kernel)
 {
-    if (!fits(kernel)) {
-        return KVF_OK;
-    }
     CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   static_cast<int>(kernel.shared_bytes)));
     CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -41,8 +31,6 @@ inline kvf_status open_attention(device *gpu)
     cudaFuncAttributes attributes;
     CUDA_TRY(cudaFuncGetAttributes(&attributes, attend_plain<float, false>));
     gpu->has_matrix_kernels = attributes.ptxVersion >= ampere;
-    CUDA_TRY(cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                                    device_ordinal));
     for (const MatrixKernels &kernels : MATRIX_KERNELS) {
         if (gpu->has_matrix_kernels && kernels.type == gpu->params.dtype) {
             STATUS_TRY(grant_shared_memory(kernels.narrow));
@@ -66,7 +54,7 @@ inline void launch_tiles(device *gpu, const MatrixKernels &kernels, const Attent
     dim3 blocks = kernels.latent_dim > 0
                       ? dim3(tile_count, 1, run.split_count)
                       : dim3(run.layout.kv_head_count, tile_count, run.split_count);
-    launch(gpu, "attention", kernel.function, {blocks, kernel.block_threads, kernel.shared_bytes},
+    launch(gpu, "attention", kernel.function, {blocks, ATTENTION_THREADS, kernel.shared_bytes},
            run);
     if (run.split_count > 1) {
         launch(gpu, "merge_splits", kernels.merge,
@@ -80,9 +68,10 @@ inline void attend_run(device *gpu, const MatrixKernels &kernels, Attention run,
         return;
     }
     uint32_t most_queries = most_rows * run.group;
-    bool are_few = most_queries <= MAX_NARROW_TILES * kernels.narrow.tile_queries ||
-                   (most_rows == 1 && kernels.latent_dim == 0);
-    const AttentionKernel &kernel = are_few || !fits(kernels.wide) ? kernels.narrow : kernels.wide;
+    uint32_t narrow_tiles = divide_up(most_queries, kernels.narrow.tile_queries);
+    bool are_few = kernels.latent_dim > 0 ? narrow_tiles == 1
+                                          : most_rows == 1 || narrow_tiles <= MAX_DECODE_TILES;
+    const AttentionKernel &kernel = are_few ? kernels.narrow : kernels.wide;
     uint32_t tile_count =
         run.tiles_before(run.sequence_count, run.first_row + run.row_count, kernel.tile_queries);
     if (are_few || run.row_count == most_rows * run.sequence_count) {

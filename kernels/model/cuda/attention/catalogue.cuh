@@ -12,12 +12,12 @@ namespace model
 // Sequences differ in length, so decoding wants several rounds of blocks to even them out. Latent
 // results are too large beside their entries to be split that often.
 constexpr uint32_t DECODE_ROUNDS = 4;
-constexpr uint32_t LATENT_ROUNDS = 1;
+
+constexpr size_t MOST_SHARED_BYTES = 99 << 10; // that every GPU from Ampere on gives a block
 
 struct AttentionKernel {
     void (*function)(Attention);
     size_t shared_bytes;
-    uint32_t block_threads;
     uint32_t tile_queries;
     uint32_t wanted_blocks; // for each multiprocessor
 };
@@ -27,7 +27,7 @@ struct MatrixKernels {
     uint32_t head_dim;
     uint32_t latent_dim;
     bool is_fp8;
-    AttentionKernel narrow; // for sequences with few queries; it fits every GPU's shared memory
+    AttentionKernel narrow; // for sequences with few queries
     AttentionKernel wide;
     void (*merge)(Attention);
 };
@@ -37,19 +37,21 @@ constexpr dtype DTYPE_OF = std::is_same_v<T, __half> ? DTYPE_FLOAT16 : DTYPE_BFL
 
 template <typename T, uint32_t DIM, bool IS_FP8> MatrixKernels kernels_for_heads()
 {
+    static_assert(sizeof(DecodeMemory<T, DIM, IS_FP8>) <= MOST_SHARED_BYTES);
+    static_assert(sizeof(PrefillMemory<T, DIM, IS_FP8>) <= MOST_SHARED_BYTES);
     AttentionKernel decode = {attend_decode<T, DIM, IS_FP8>, sizeof(DecodeMemory<T, DIM, IS_FP8>),
-                              ATTENTION_THREADS, DECODE_QUERIES,
-                              DECODE_RESIDENT_BLOCKS<DIM> * DECODE_ROUNDS};
+                              DECODE_QUERIES, DECODE_RESIDENT_BLOCKS<DIM> * DECODE_ROUNDS};
     AttentionKernel prefill = {attend_prefill<T, DIM, IS_FP8>,
-                               sizeof(PrefillMemory<T, DIM, IS_FP8>), ATTENTION_THREADS,
-                               PREFILL_QUERIES<DIM>, PREFILL_RESIDENT_BLOCKS};
+                               sizeof(PrefillMemory<T, DIM, IS_FP8>), PREFILL_QUERIES<DIM>,
+                               PREFILL_RESIDENT_BLOCKS};
     return {DTYPE_OF<T>, DIM, 0, IS_FP8, decode, prefill, merge_splits<T>};
 }
 
 template <typename T, typename Form> AttentionKernel latent_kernel()
 {
-    return {attend_latent<T, Form>, sizeof(LatentMemory<Form>), Form::THREADS, Form::QUERIES,
-            Form::RESIDENT_BLOCKS * LATENT_ROUNDS};
+    static_assert(sizeof(LatentMemory<Form>) <= MOST_SHARED_BYTES);
+    return {attend_latent<T, Form>, sizeof(LatentMemory<Form>), Form::QUERIES,
+            Form::RESIDENT_BLOCKS};
 }
 
 template <typename T, bool IS_FP8> MatrixKernels kernels_for_latents()

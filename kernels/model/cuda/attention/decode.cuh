@@ -31,6 +31,7 @@ template <typename T, uint32_t DIM, bool IS_FP8> struct DecodeMemory {
                     [EntryPanel<DIM, IS_FP8>::ROW_BYTES];
         Outcome outcome;
     } warps[ATTENTION_WARPS];
+    BlockReduction<float> reduction;
 };
 
 // A warp's keys and values on their way. It looks each block up one turn before it is needed.
@@ -117,7 +118,7 @@ template <typename T, uint32_t DIM, bool IS_FP8> __device__ void decode_tile(con
     const Panel<DIM> queries = {shared_address(memory.queries)};
     uint32_t first_key = tile.split_begin + warp_index() * MATRIX_SIDE;
     EntryRing<DIM, IS_FP8> ring(tile, memory.warps[warp_index()].ring, first_key);
-    fetch_queries<T, DIM, IS_FP8>(tile, DECODE_QUERIES, queries);
+    fetch_queries<T>(tile, DECODE_QUERIES, queries);
     commit_copies();
 #pragma unroll
     for (uint32_t stage = 0; stage < stages; stage++) {
@@ -125,6 +126,10 @@ template <typename T, uint32_t DIM, bool IS_FP8> __device__ void decode_tile(con
     }
     await_copies<stages>();
     __syncthreads(); // the queries are here
+    float scale = tile.launch.scale;
+    if constexpr (IS_FP8) {
+        scale *= recast_queries<T, DECODE_QUERIES>(queries, memory.reduction);
+    }
 
     WarpAttention<T, DIM, IS_FP8, DECODE_QUERIES, MATRIX_SIDE> warp;
     uint32_t stage = 0;
@@ -133,7 +138,7 @@ template <typename T, uint32_t DIM, bool IS_FP8> __device__ void decode_tile(con
         __syncwarp(); // every lane's share of this stage is here
         warp.score(queries, ring.panel(stage, KEYS));
         warp.mask(tile, 0, key);
-        warp.weigh(tile.launch.scale);
+        warp.weigh(scale);
         warp.accumulate(ring.panel(stage, VALUES));
         __syncwarp(); // every lane is done with it
         ring.refill(stage);

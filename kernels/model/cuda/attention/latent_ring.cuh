@@ -18,15 +18,17 @@ using LatentPanel =
     std::conditional_t<IS_FP8, Fp8Panel<LATENT_ROPE_PIECE<true> + MAX_LATENT_ROPE_DIM / PACK>,
                        Panel<MAX_KEY_DIM>>;
 
-// ATTENTION_THREADS threads call this for MATRIX_SIDE tokens, which lie in one block. Those past
+// The whole block calls this for MATRIX_SIDE tokens, which lie in one block. Those past
 // the tile's keys become zeros.
 template <bool IS_FP8>
 __device__ void fetch_latents(const Tile &tile, uint32_t block, uint32_t first_key,
                               LatentPanel<IS_FP8> panel)
 {
     constexpr uint32_t row_pieces = LatentPanel<IS_FP8>::ROW_PIECES;
-    uint32_t thread = threadIdx.x % ATTENTION_THREADS;
-    const uint8_t *entries = tile.launch.pages + tile.launch.layout.entry(block, 0, first_key);
+    uint32_t thread = threadIdx.x;
+    const uint8_t *entries =
+        tile.launch.pages +
+        tile.launch.layout.dense_entry<LatentPanel<IS_FP8>::ROW_BYTES>(block, 0, first_key);
     uint32_t seen_rows = first_key < tile.seen_end ? tile.seen_end - first_key : 0;
     if constexpr (IS_FP8) {
         // Entries straddle cache lines, but their run lies in the panel just as in the pages.
@@ -53,20 +55,14 @@ __device__ void fetch_latents(const Tile &tile, uint32_t block, uint32_t first_k
     }
 }
 
-// Stages of KEY_COUNT entries, which the block's TEAMS teams of ATTENTION_THREADS fill together.
-// It looks each block up one step before it is needed.
-template <bool IS_FP8, uint32_t KEY_COUNT, uint32_t TEAMS> class LatentRing
+// Stages of RUNS times MATRIX_SIDE entries. It looks each block up one step before it is needed.
+template <bool IS_FP8, uint32_t RUNS> class LatentRing
 {
-    static constexpr uint32_t RUNS = KEY_COUNT / MATRIX_SIDE / TEAMS; // that a team fetches
+    static constexpr uint32_t KEY_COUNT = RUNS * MATRIX_SIDE;
 
     const Tile &tile;
     LatentPanel<IS_FP8> ring;
     uint32_t next_blocks[RUNS];
-
-    __device__ static uint32_t row_of(uint32_t run)
-    {
-        return (threadIdx.x / ATTENTION_THREADS % TEAMS * RUNS + run) * MATRIX_SIDE;
-    }
 
   public:
     __device__ LatentRing(const Tile &tile, const void *memory)
@@ -74,7 +70,7 @@ template <bool IS_FP8, uint32_t KEY_COUNT, uint32_t TEAMS> class LatentRing
     {
 #pragma unroll
         for (uint32_t run = 0; run < RUNS; run++) {
-            next_blocks[run] = tile.block_of(tile.split_begin + row_of(run));
+            next_blocks[run] = tile.block_of(tile.split_begin + run * MATRIX_SIDE);
         }
     }
 
@@ -88,10 +84,10 @@ template <bool IS_FP8, uint32_t KEY_COUNT, uint32_t TEAMS> class LatentRing
     {
 #pragma unroll
         for (uint32_t run = 0; run < RUNS; run++) {
-            uint32_t key = first_key + row_of(run);
+            uint32_t key = first_key + run * MATRIX_SIDE;
             if (first_key < tile.split_end) {
                 fetch_latents<IS_FP8>(tile, next_blocks[run], key,
-                                      panel(stage).from_row(row_of(run)));
+                                      panel(stage).from_row(run * MATRIX_SIDE));
             }
             next_blocks[run] = tile.block_of(key + KEY_COUNT);
         }

@@ -2,7 +2,7 @@
 //
 // A *band* is 16 queries. A *quad* of four lanes shares a query, and each lane holds two keys in
 // every eight. Keys and values are loaded by the *span*: two pieces of each of 16 rows. Those in
-// fp8 are widened in registers, without their scales, and so without rounding.
+// fp8 are widened to float16 in registers, without their scales, and so without rounding.
 #ifndef KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_OPERANDS_CUH
 #define KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_OPERANDS_CUH
 
@@ -18,9 +18,7 @@ constexpr uint32_t HALF_SIDE = MATRIX_SIDE / 2;
 // How many times a span has MATRIX_SIDE columns.
 template <bool IS_FP8> constexpr uint32_t SPAN_STEPS = IS_FP8 ? 2 : 1;
 
-// Widened values are this many times too small. In float16 that keeps a weight times a scale clear
-// of the subnormals.
-template <typename T> constexpr float FP8_SHRINK = std::is_same_v<T, __half> ? 256 : 1;
+template <typename T, bool IS_FP8> using OperandType = std::conditional_t<IS_FP8, __half, T>;
 
 // Which of the warp's queries is this lane's number `own`.
 __device__ inline uint32_t query_of(uint32_t own)
@@ -45,41 +43,27 @@ __device__ inline uint32_t key_piece()
     return lane_index() / HALF_SIDE % 2;
 }
 
-// Two of a word's E4M3 values as a pair of T. With their bits moved to the bottom of T's exponent
-// and the top of its fraction, they are off only by the difference of the two biases.
-template <typename T, uint32_t LOW, uint32_t HIGH> __device__ uint32_t widen_fp8(uint32_t word)
-{
-    uint32_t extended = extend_bytes<LOW, HIGH>(word);
-    if constexpr (std::is_same_v<T, __half>) {
-        return extended << 7 & 0xbf80bf80U;
-    } else {
-        constexpr uint32_t two_to_the_120 = 0x7b807b80U;
-        return multiply_bfloat16_pairs(extended << 4 & 0x87f087f0U, two_to_the_120);
-    }
-}
-
 // For 8 keys and 16 columns. In fp8 a lane has four neighbouring columns where the instruction
 // expects two and two. That does no harm if the queries have theirs in the same order.
-template <typename T, bool IS_FP8>
+template <bool IS_FP8>
 __device__ uint2 key_operand(const uint32_t (&span)[4], uint32_t half, uint32_t step)
 {
     if constexpr (IS_FP8) {
         uint32_t word = span[2 * half + step];
-        return {widen_fp8<T, 0, 1>(word), widen_fp8<T, 2, 3>(word)};
+        return {widen_fp8<0, 1>(word), widen_fp8<2, 3>(word)};
     } else {
         return {span[2 * half], span[2 * half + 1]};
     }
 }
 
 // For 16 keys and 8 columns. In fp8 those are a piece's even columns, or its odd ones.
-template <typename T, bool IS_FP8>
-__device__ uint2 value_operand(const uint32_t (&span)[4], uint32_t index)
+template <bool IS_FP8> __device__ uint2 value_operand(const uint32_t (&span)[4], uint32_t index)
 {
     if constexpr (IS_FP8) {
         uint32_t low = span[index / 2 * 2];
         uint32_t high = span[index / 2 * 2 + 1];
-        return index % 2 == 0 ? uint2{widen_fp8<T, 0, 2>(low), widen_fp8<T, 0, 2>(high)}
-                              : uint2{widen_fp8<T, 1, 3>(low), widen_fp8<T, 1, 3>(high)};
+        return index % 2 == 0 ? uint2{widen_fp8<0, 2>(low), widen_fp8<0, 2>(high)}
+                              : uint2{widen_fp8<1, 3>(low), widen_fp8<1, 3>(high)};
     } else {
         return {span[2 * index], span[2 * index + 1]};
     }
@@ -94,12 +78,14 @@ __device__ void score_span(float (&scores)[BANDS][2][4], const uint32_t (*querie
     load_matrices(span, address);
 #pragma unroll
     for (uint32_t step = 0; step < SPAN_STEPS<IS_FP8>; step++) {
-        uint2 low = key_operand<T, IS_FP8>(span, 0, step);
-        uint2 high = key_operand<T, IS_FP8>(span, 1, step);
+        uint2 low = key_operand<IS_FP8>(span, 0, step);
+        uint2 high = key_operand<IS_FP8>(span, 1, step);
 #pragma unroll
         for (uint32_t band = 0; band < BANDS; band++) {
-            multiply_add<T>(scores[band][0], queries[step][band], low.x, low.y);
-            multiply_add<T>(scores[band][1], queries[step][band], high.x, high.y);
+            multiply_add<OperandType<T, IS_FP8>>(scores[band][0], queries[step][band], low.x,
+                                                 low.y);
+            multiply_add<OperandType<T, IS_FP8>>(scores[band][1], queries[step][band], high.x,
+                                                 high.y);
         }
     }
 }
@@ -123,9 +109,9 @@ template <typename T, uint32_t DIM, bool IS_FP8, uint32_t BANDS> struct WarpSums
                 span, values.at(lane % MATRIX_SIDE, lane / MATRIX_SIDE, key, first / operands * 2));
 #pragma unroll
             for (uint32_t i = 0; i < operands * BANDS; i++) {
-                uint2 b = value_operand<T, IS_FP8>(span, i % operands);
-                multiply_add<T>(sums[i / operands][first + i % operands], weights[i / operands],
-                                b.x, b.y);
+                uint2 b = value_operand<IS_FP8>(span, i % operands);
+                multiply_add<OperandType<T, IS_FP8>>(sums[i / operands][first + i % operands],
+                                                     weights[i / operands], b.x, b.y);
             }
         }
     }

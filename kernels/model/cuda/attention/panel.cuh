@@ -55,7 +55,8 @@ template <uint32_t PIECES> struct Fp8Panel {
     __device__ uint32_t at(uint32_t lane_row, uint32_t lane_piece, uint32_t row,
                            uint32_t piece) const
     {
-        return address + (lane_row + row) * ROW_BYTES + (lane_piece + piece) * PIECE_BYTES;
+        uint32_t own = lane_row * ROW_BYTES + lane_piece * PIECE_BYTES;
+        return address + own + (row * ROW_BYTES + piece * PIECE_BYTES);
     }
 };
 
@@ -63,9 +64,8 @@ template <uint32_t PIECES> struct Fp8Panel {
 template <uint32_t DIM, bool IS_FP8>
 using EntryPanel = std::conditional_t<IS_FP8, Fp8Panel<DIM / PIECE_BYTES + 1>, Panel<DIM>>;
 
-// The whole block calls this. Rows past the tile's queries become zeros. For fp8 keys, the even
-// words of each two pieces go to the first and the odd ones to the second: see key_operand.
-template <typename T, uint32_t DIM, bool IS_FP8>
+// The whole block calls this. Rows past the tile's queries become zeros.
+template <typename T, uint32_t DIM>
 __device__ void fetch_queries(const Tile &tile, uint32_t row_count, Panel<DIM> panel)
 {
     constexpr uint32_t pieces = Panel<DIM>::ROW_PIECES;
@@ -73,18 +73,9 @@ __device__ void fetch_queries(const Tile &tile, uint32_t row_count, Panel<DIM> p
 #pragma unroll 2
     for (uint32_t row = threadIdx.x / pieces; row < row_count; row += ATTENTION_THREADS / pieces) {
         uint32_t query = min(row, tile.query_count - 1);
-        const T *from = static_cast<const T *>(tile.launch.qkv) + piece * PACK +
-                        tile.launch.query_offset(tile.row_of(query), tile.head_of(query));
-        if constexpr (IS_FP8) {
-#pragma unroll
-            for (uint32_t word = 0; word < PACK / 2; word++) {
-                uint32_t place = piece % 2 * 2 + word / 2;
-                copy_word_async(panel.at(row, piece / 2 * 2, 0, word % 2) + place * sizeof word,
-                                from + 2 * word, row == query);
-            }
-        } else {
-            copy_async(panel.at(row, piece, 0, 0), from, row == query);
-        }
+        size_t offset = tile.launch.query_offset(tile.row_of(query), tile.head_of(query));
+        copy_async(panel.at(row, piece, 0, 0),
+                   static_cast<const T *>(tile.launch.qkv) + offset + piece * PACK, row == query);
     }
 }
 
@@ -100,14 +91,15 @@ __device__ void fetch_entries(const Tile &tile, EntryPart part, uint32_t block, 
     const PageLayout &layout = tile.launch.layout;
     uint32_t lane_row = lane_index() / row_lanes;
     uint32_t lane_piece = lane_index() % row_lanes;
-    const uint8_t *from = tile.launch.pages +
-                          layout.entry(block, tile.kv_head, first_key + lane_row) +
-                          part * part_bytes + lane_piece * PIECE_BYTES;
-    uint32_t past_begin = first_key - tile.seen_begin; // wraps around before it
+    uint32_t key = first_key + lane_row;
+    size_t entry = IS_FP8 ? layout.entry(block, tile.kv_head, key)
+                          : layout.dense_entry<2 * part_bytes>(block, tile.kv_head, key);
+    const uint8_t *from = tile.launch.pages + entry + part * part_bytes + lane_piece * PIECE_BYTES;
+    uint32_t past_begin = key - tile.seen_begin; // wraps around before it
     uint32_t seen_count = tile.seen_end - tile.seen_begin;
 #pragma unroll
     for (uint32_t row = 0; row < MATRIX_SIDE; row += WARP_THREADS / row_lanes) {
-        bool is_seen = past_begin + lane_row + row < seen_count;
+        bool is_seen = past_begin + row < seen_count;
 #pragma unroll
         for (uint32_t piece = 0; piece < pieces; piece += row_lanes) {
             copy_async(panel.at(lane_row, lane_piece, row, piece),
@@ -117,7 +109,7 @@ __device__ void fetch_entries(const Tile &tile, EntryPart part, uint32_t block, 
     if (uint32_t row = lane_index(); IS_FP8 && row < MATRIX_SIDE) {
         copy_word_async(panel.at(row, 0, 0, pieces),
                         tile.launch.pages + layout.scales(block, tile.kv_head, first_key + row),
-                        past_begin + row < seen_count);
+                        first_key + row - tile.seen_begin < seen_count);
     }
 }
 

@@ -22,6 +22,7 @@ template <typename T, uint32_t DIM, bool IS_FP8> struct PrefillMemory {
     T queries[PREFILL_QUERIES<DIM>][DIM];
     uint8_t keys[STEP_KEYS][EntryPanel<DIM, IS_FP8>::ROW_BYTES];
     uint8_t values[STEP_KEYS][EntryPanel<DIM, IS_FP8>::ROW_BYTES];
+    BlockReduction<float> reduction;
 };
 
 template <typename T, typename Warp>
@@ -53,10 +54,16 @@ template <typename T, uint32_t DIM, bool IS_FP8> __device__ void prefill_tile(co
 
     uint32_t block = tile.block_of(tile.split_begin + own_key);
     uint32_t next_block = tile.block_of(tile.split_begin + STEP_KEYS + own_key);
-    fetch_queries<T, DIM, IS_FP8>(tile, PREFILL_QUERIES<DIM>, queries);
+    fetch_queries<T>(tile, PREFILL_QUERIES<DIM>, queries);
     fetch_entries<DIM, IS_FP8>(tile, KEYS, block, tile.split_begin + own_key,
                                keys.from_row(own_key));
     commit_copies();
+    float scale = tile.launch.scale;
+    if constexpr (IS_FP8) {
+        await_copies<0>();
+        __syncthreads(); // the queries are here
+        scale *= recast_queries<T, PREFILL_QUERIES<DIM>>(queries, memory.reduction);
+    }
 
     WarpAttention<T, DIM, IS_FP8, PREFILL_WARP_QUERIES<DIM>, STEP_KEYS> warp;
     for (uint32_t key = tile.split_begin; key < tile.split_end; key += STEP_KEYS) {
@@ -75,7 +82,7 @@ template <typename T, uint32_t DIM, bool IS_FP8> __device__ void prefill_tile(co
             commit_copies();
         }
         warp.mask(tile, own_query, key);
-        warp.weigh(tile.launch.scale);
+        warp.weigh(scale);
         warp.accumulate(values);
         block = next_block;
         next_block = tile.block_of(next_key + STEP_KEYS + own_key); // it arrives during `score`

@@ -21,6 +21,10 @@ constexpr uint32_t STEP_KEYS = ATTENTION_WARPS * MATRIX_SIDE;
 constexpr uint32_t LEAST_SPLIT_STEPS = 2;
 constexpr uint32_t MAX_SPLITS = WARP_THREADS;
 
+// A softmax's scores are taken relative to a *top*. When a score passes it, it is set this far
+// above that one, in powers of 2, so that few steps have to shrink the sums.
+constexpr float TOP_HEADROOM = 2;
+
 // One launch, for a run of the batch's sequences or for a turn. In its grid z is the split.
 struct Attention {
     const batch_sequence *sequences; // NULL in a turn

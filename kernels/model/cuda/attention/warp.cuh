@@ -2,6 +2,7 @@
 #ifndef KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_WARP_CUH
 #define KVFERRY_KERNELS_MODEL_CUDA_ATTENTION_WARP_CUH
 
+#include "kernels/model/cuda/attention/half_range.cuh"
 #include "kernels/model/cuda/attention/operands.cuh"
 
 namespace model
@@ -13,6 +14,7 @@ template <typename T, uint32_t DIM, bool IS_FP8, uint32_t QUERIES, uint32_t KEY_
 class WarpAttention
 {
     static constexpr uint32_t BANDS = QUERIES / MATRIX_SIDE;
+    static constexpr uint32_t LANE_KEYS = KEY_COUNT / QUAD;
     using Entries = EntryPanel<DIM, IS_FP8>;
 
   public:
@@ -25,23 +27,46 @@ class WarpAttention
     float scores[KEY_COUNT / MATRIX_SIDE][BANDS][2][4];
     float tops[LANE_QUERIES];        // scaled
     float totals[LANE_QUERIES] = {}; // of this lane's keys only, until `finish`
+    ValueUnit unit;                  // of the sums, in fp8
 
     __device__ float &score_at(uint32_t own, uint32_t index)
     {
         return scores[index / 4][own / 2][index / 2 % 2][own % 2 * 2 + index % 2];
     }
 
-    __device__ void apply_scales(Entries entries, EntryPart part)
+    __device__ static Floats<LANE_KEYS> scales_of(Entries entries, EntryPart part)
+    {
+        Floats<LANE_KEYS> scales;
+#pragma unroll
+        for (uint32_t i = 0; i < LANE_KEYS; i++) {
+            uint32_t place = entries.at(key_of(0), 0, key_of(i) - key_of(0), DIM / PIECE_BYTES);
+            scales.at[i] = widen<__nv_bfloat16>(shared_at<uint32_t>(place), part);
+        }
+        return scales;
+    }
+
+    __device__ void scale_keys(const Floats<LANE_KEYS> &factors)
     {
 #pragma unroll
-        for (uint32_t i = 0; i < KEY_COUNT / QUAD; i++) {
-            uint32_t place = entries.at(key_of(0), 0, key_of(i) - key_of(0), DIM / PIECE_BYTES);
-            float scale = widen<__nv_bfloat16>(read_shared<uint32_t>(place), part) * FP8_SHRINK<T>;
+        for (uint32_t i = 0; i < LANE_KEYS; i++) {
 #pragma unroll
             for (uint32_t own = 0; own < LANE_QUERIES; own++) {
-                score_at(own, i) *= scale;
+                score_at(own, i) *= factors.at[i];
             }
         }
+    }
+
+    __device__ void apply_value_scales(Entries values)
+    {
+        Floats<LANE_KEYS> scales = scales_of(values, VALUES);
+        float shrink = unit.make_room(largest_size(scales));
+        if (shrink != 1) {
+#pragma unroll
+            for (uint32_t own = 0; own < LANE_QUERIES; own++) {
+                sums.scale(own, shrink);
+            }
+        }
+        scale_keys(scaled(scales, unit.inverse));
     }
 
   public:
@@ -74,7 +99,7 @@ class WarpAttention
             }
         }
         if constexpr (IS_FP8) {
-            apply_scales(keys, KEYS);
+            scale_keys(scales_of(keys, KEYS));
         }
     }
 
@@ -87,7 +112,7 @@ class WarpAttention
         }
         uint32_t lead = tile.lead(first_query + query_of(0), first_key + key_of(0));
 #pragma unroll
-        for (uint32_t i = 0; i < KEY_COUNT / QUAD; i++) {
+        for (uint32_t i = 0; i < LANE_KEYS; i++) {
             uint32_t key_lead = lead - (i / 2 * HALF_SIDE + i % 2) * tile.launch.group;
 #pragma unroll
             for (uint32_t own = 0; own < LANE_QUERIES; own++) {
@@ -98,33 +123,34 @@ class WarpAttention
         }
     }
 
-    // Turns scores into weights. If a query has a new top score, which gets rarer with every step,
-    // the earlier sums shrink to match. `scale` is above 0.
+    // Turns scores into weights. If a query gets a new top, the earlier sums shrink to match.
+    // `scale` is above 0.
     __device__ void weigh(float scale)
     {
-        float new_tops[LANE_QUERIES];
+        float bests[LANE_QUERIES];
         bool has_risen = false;
 #pragma unroll
         for (uint32_t own = 0; own < LANE_QUERIES; own++) {
             float top = score_at(own, 0);
 #pragma unroll
-            for (uint32_t i = 1; i < KEY_COUNT / QUAD; i++) {
+            for (uint32_t i = 1; i < LANE_KEYS; i++) {
                 top = fmaxf(top, score_at(own, i));
             }
-            new_tops[own] = fmaxf(tops[own], across_lanes<Largest>(top, QUAD) * scale);
-            has_risen |= new_tops[own] > tops[own];
+            bests[own] = across_lanes<Largest>(top, QUAD) * scale;
+            has_risen |= bests[own] > tops[own];
         }
         if (__any_sync(ALL_LANES, has_risen)) {
 #pragma unroll
             for (uint32_t own = 0; own < LANE_QUERIES; own++) {
-                float shrink = fast_exp2(tops[own] - softmax_base(new_tops[own]));
-                tops[own] = new_tops[own];
+                float top = bests[own] > tops[own] ? bests[own] + TOP_HEADROOM : tops[own];
+                float shrink = fast_exp2(tops[own] - softmax_base(top));
+                tops[own] = top;
                 totals[own] *= shrink;
                 sums.scale(own, shrink);
             }
         }
 #pragma unroll
-        for (uint32_t i = 0; i < KEY_COUNT / QUAD; i++) {
+        for (uint32_t i = 0; i < LANE_KEYS; i++) {
 #pragma unroll
             for (uint32_t own = 0; own < LANE_QUERIES; own++) {
                 score_at(own, i) = fast_exp2(score_at(own, i) * scale - softmax_base(tops[own]));
@@ -137,7 +163,7 @@ class WarpAttention
     __device__ void accumulate(Entries values)
     {
         if constexpr (IS_FP8) {
-            apply_scales(values, VALUES);
+            apply_value_scales(values);
         }
 #pragma unroll
         for (uint32_t key = 0; key < KEY_COUNT; key += MATRIX_SIDE) {
@@ -145,7 +171,7 @@ class WarpAttention
 #pragma unroll
             for (uint32_t i = 0; i < BANDS * 4; i++) {
                 const float *pair = &scores[key / MATRIX_SIDE][i / 4][i % 4 / 2][i % 2 * 2];
-                a[i / 4][i % 4] = round_pair<T>(pair[0], pair[1]);
+                a[i / 4][i % 4] = round_pair<OperandType<T, IS_FP8>>(pair[0], pair[1]);
             }
             sums.add(a, values, key);
         }
@@ -157,7 +183,7 @@ class WarpAttention
 #pragma unroll
         for (uint32_t own = 0; own < LANE_QUERIES; own++) {
             totals[own] = across_lanes<Sum>(totals[own], QUAD);
-            sums.scale(own, softmax_factor(totals[own]));
+            sums.scale(own, softmax_factor(totals[own]) * (IS_FP8 ? unit.size() : 1));
         }
     }
 
