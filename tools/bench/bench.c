@@ -47,6 +47,7 @@ static const struct suite {
 } suites[] = {
     {"gpu", bench_gpu, true},
     {"gemm", bench_gemm, true},
+    {"attention", bench_attention, true},
     {"layouts", bench_layouts, false},
     {"host", bench_host, false},
     {"disk", bench_disk, false},
@@ -223,8 +224,9 @@ const struct command bench_command = {
     "[SUITE...] [FLAGS]",
     "Measure this machine, each figure beside its baseline",
     flags,
-    "Suites, all by default: gpu, gemm (GEMMs beside transfers), layouts, host, disk, lookup,\n"
-    "index, peers, transport. Each starts what it measures. `index` needs about 12 GiB in --dir.\n"
+    "Suites, all by default: gpu, gemm (GEMMs beside transfers), attention (the engine's),\n"
+    "layouts, host, disk, lookup, index, peers, transport. Each starts what it measures.\n"
+    "`index` needs about 12 GiB in --dir, and `attention` 12 GiB on the GPU.\n"
     "To check a fabric, run `transport` with --listen on one machine and --peer on another.\n"
     "`kvferry bench serve --url URL` loads an OpenAI-compatible server, and has its own flags.\n",
     run_bench,

@@ -64,6 +64,7 @@ static inline double gigabytes_per_second(uint64_t bytes, double seconds)
 
 kvf_status bench_gpu(struct bench *bench);
 kvf_status bench_gemm(struct bench *bench);
+kvf_status bench_attention(struct bench *bench);
 kvf_status bench_layouts(struct bench *bench);
 kvf_status bench_host(struct bench *bench);
 kvf_status bench_disk(struct bench *bench);
