@@ -13,6 +13,11 @@ set_source_files_properties(list.c PROPERTIES COMPILE_DEFINITIONS "FUZZ_TARGETS=
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(fuzz_targets OBJECT fuzz.c list.c ${support_sources} ${target_sources})
 target_link_libraries(fuzz_targets PUBLIC kvferry_engine)
+# See support/network.h.
+foreach(name open close node_id address connect send read drop next_event)
+  target_link_options(fuzz_targets INTERFACE LINKER:--wrap=transport_${name})
+endforeach()
+target_link_options(fuzz_targets INTERFACE LINKER:--wrap=clock_now_ns)
 
 # As an archive, so that the command's own main stays out.
 add_library(fuzz_tools STATIC $<TARGET_OBJECTS:kvferry_tools>)

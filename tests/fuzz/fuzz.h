@@ -58,7 +58,8 @@ bool is_accepted(kvf_status status);
 // What `run` must say of a seed, so that a seed which no longer reaches deep is noticed.
 enum verdict {
     REFUSED,
-    ACCEPTED
+    ACCEPTED,
+    EITHER // it depends on how threads meet
 };
 
 // Where seeds go.

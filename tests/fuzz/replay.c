@@ -37,7 +37,7 @@ static bool run_copy(struct input input, size_t changed_place, uint8_t change)
 static void replay_seed(enum verdict verdict, struct input input)
 {
     unsigned random = ++seed_count;
-    if (run_copy(input, 0, 0) != (verdict == ACCEPTED)) {
+    if (run_copy(input, 0, 0) != (verdict == ACCEPTED) && verdict != EITHER) {
         fprintf(stderr, "seed %u was wrongly %s\n", seed_count,
                 verdict == ACCEPTED ? "refused" : "accepted");
         wrong_count++;

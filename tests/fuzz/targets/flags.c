@@ -1,5 +1,5 @@
 // Command lines, a word to a part, of `store` and `serve`. Each word is also read as a
-// size, a count, an address and a list of URLs. Nothing is opened or resolved.
+// size, a count, an address, and lists of cards and URLs. Nothing is opened or resolved.
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +9,7 @@
 #include "tools/commands/serve_options.h"
 #include "tools/route/origins.h"
 #include "transport/address.h"
+#include "transport/cards.h"
 
 enum {
     MAX_WORDS = 80
@@ -41,6 +42,8 @@ static void read_word(const char *word)
         ASSERT(strlen(host.text) < sizeof host.text);
         address_join(host.text, port);
     }
+    struct cards cards = {0};
+    ASSERT(!is_accepted(cards_parse(word, &cards)) || cards.count > 0);
     struct buffer origins = {0};
     ASSERT(!is_accepted(origins_read(word, &origins)) || origins.size > 0);
     buffer_free(&origins);
@@ -105,7 +108,7 @@ static void sow(void)
          "8GB", "--disk-read-limit", "1.5t", "--quota", "acme=30%", "--eviction", "lru",
          "--compression=on", "--no-io-uring", "--stall-timeout-ms", "100", "--log-level", "info");
     SEED(ACCEPTED, "0a:b", "--socket=s", "--ram", "2m", "--disk-size=1g", "--listen", "[::1]:7400",
-         "--peers", "127.0.0.1:7401,7402", "--peer-stall-ms", "9");
+         "--peers", "127.0.0.1:7401,7402", "--net-devices", "shm,shm");
     SEED(ACCEPTED, "1a=5%:b=7%", "--model", "m", "--host", "::1", "--port", "0", "--tp", "2",
          "--dtype", "float16", "--device", "cpu", "--kv-dtype", "fp8", "--ram", "4096k");
     SEED(ACCEPTED, "2true", "--model=m", "--store", "s", "--block-size", "32", "--always-load");
