@@ -76,7 +76,7 @@ static bool sync_directory(const char *path)
     return synced;
 }
 
-kvf_status write_text_file(const char *path, const char *text)
+kvf_status write_whole_file(const char *path, const void *bytes, size_t size_bytes)
 {
     struct path draft = path_format("%s.XXXXXX", path);
     int fd = mkostemp(draft.text, O_CLOEXEC);
@@ -84,7 +84,7 @@ kvf_status write_text_file(const char *path, const char *text)
         return FAIL(KVF_IO_ERROR, "cannot write %s: %s", path, error_text(errno));
     }
     errno = ENOSPC; // what a short write means
-    bool written = write(fd, text, strlen(text)) == (ssize_t)strlen(text) && fsync(fd) == 0 &&
+    bool written = write(fd, bytes, size_bytes) == (ssize_t)size_bytes && fsync(fd) == 0 &&
                    rename(draft.text, path) == 0 && sync_directory(path_parent(path).text);
     int error = errno;
     close(fd);
@@ -93,6 +93,11 @@ kvf_status write_text_file(const char *path, const char *text)
         return FAIL(KVF_IO_ERROR, "cannot write %s: %s", path, error_text(error));
     }
     return KVF_OK;
+}
+
+kvf_status write_text_file(const char *path, const char *text)
+{
+    return write_whole_file(path, text, strlen(text));
 }
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)

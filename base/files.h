@@ -23,7 +23,8 @@ kvf_status make_directories(const char *path);
 // Reads the start of a file as text. On failure errno says why.
 bool read_text_file(const char *path, char *text, size_t text_bytes);
 
-// Durable when it returns; a reader sees all of the text or none.
+// Durable when they return; a reader sees all of the new file or none.
+kvf_status write_whole_file(const char *path, const void *bytes, size_t size_bytes);
 kvf_status write_text_file(const char *path, const char *text);
 
 // As `rm -rf`.

@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "kernels/kv/shard.h"
 #include "kvstore/core/catalog.h"
-#include "kvstore/disk/records.h"
+#include "kvstore/disk/recovery.h"
 
 struct checker {
     const struct check_options *options;
@@ -82,9 +82,21 @@ static kvf_status check_run(void *context, uint32_t first_page, const struct run
     return KVF_OK;
 }
 
+static kvf_status open_unchanged(struct checker *checker)
+{
+    TRY(records_open(&checker->records, &checker->directory, false));
+    struct path path = directory_purge_log_path(&checker->directory);
+    struct purge_log_contents log = {0};
+    kvf_status status = purge_log_read(path.text, &log);
+    buffer_free(&log.rules.sorted);
+    TRY(status);
+    return log.state == PURGE_LOG_DAMAGED ? FAIL(KVF_CORRUPT, "%s is damaged", path.text) : KVF_OK;
+}
+
 static kvf_status check_records(struct checker *checker)
 {
-    TRY(records_open(&checker->records, &checker->directory, checker->options->repair));
+    TRY(checker->options->repair ? recovery_open(&checker->records, &checker->directory)
+                                 : open_unchanged(checker));
     checker->report->total_records = records_run_count(&checker->records);
     struct record_visitor visitor = {checker, .space = note_space, .run = check_run};
     return records_visit(&checker->records, &visitor);
@@ -99,8 +111,7 @@ static kvf_status run_check(struct checker *checker, const char *path)
     TRY(directory_open_data(&checker->directory));
     kvf_status status = check_records(checker);
     if (status == KVF_CORRUPT) {
-        return FAIL(status, "%s. Remove %s to start that drive empty", kvf_last_error(),
-                    directory_index_path(&checker->directory).text);
+        return FAIL(status, "%s. The store rebuilds it when it starts, and --repair does so now", kvf_last_error());
     }
     TRY(status);
     bool repairs = checker->options->repair && checker->report->damaged_records > 0;

@@ -13,7 +13,7 @@ struct check_report {
 };
 
 struct check_options {
-    bool repair; // remove the damaged records; otherwise nothing is changed
+    bool repair; // remove the damaged records, and rebuild a damaged index; or change nothing
     void *context;
     void (*progress)(void *context, const struct check_report *report);
 
@@ -21,7 +21,7 @@ struct check_options {
     void (*damage)(void *context, uint64_t file_offset, const kvf_digest *key, const char *what);
 };
 
-// Finding damage is no failure: the report counts it.
+// A damaged run is no failure: the report counts it. A damaged index or purge log is KVF_CORRUPT.
 kvf_status check_directory(const char *path, const struct check_options *options,
                            struct check_report *report);
 

@@ -19,6 +19,7 @@
 #define FORMAT_FILE "FORMAT"
 #define DATA_FILE "data"
 #define INDEX_FILE "index"
+#define PURGE_LOG_FILE "purges"
 #define FORMAT_PREFIX "kvferry disk format "
 
 static bool has_file(const struct directory *directory, const char *name)
@@ -34,6 +35,11 @@ static struct path file_path(const struct directory *directory, const char *name
 struct path directory_index_path(const struct directory *directory)
 {
     return file_path(directory, INDEX_FILE);
+}
+
+struct path directory_purge_log_path(const struct directory *directory)
+{
+    return file_path(directory, PURGE_LOG_FILE);
 }
 
 static void make_label(struct directory *directory)
@@ -55,10 +61,10 @@ static kvf_status read_format(struct directory *directory)
             return FAIL(KVF_IO_ERROR, "cannot read %s/" FORMAT_FILE ": %s", path,
                         error_text(errno));
         }
-        bool is_taken = has_file(directory, DATA_FILE) || has_file(directory, INDEX_FILE);
+        bool is_taken = has_file(directory, DATA_FILE) || has_file(directory, INDEX_FILE) || has_file(directory, PURGE_LOG_FILE);
         directory->state = is_taken ? DIRECTORY_FOREIGN : DIRECTORY_NEW;
         set_last_error("%s has no " FORMAT_FILE " file%s", path,
-                       is_taken ? ", but one named " DATA_FILE " or " INDEX_FILE : "");
+                       is_taken ? ", but one named " DATA_FILE ", " INDEX_FILE " or " PURGE_LOG_FILE : "");
         return KVF_OK;
     }
     text[strcspn(text, "\r\n")] = '\0';
@@ -87,7 +93,7 @@ kvf_status directory_claim(struct directory *directory, const char *path)
 
 static kvf_status start_afresh(struct directory *directory)
 {
-    static const char *const names[] = {INDEX_FILE, DATA_FILE};
+    static const char *const names[] = {INDEX_FILE, PURGE_LOG_FILE, DATA_FILE};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         if (unlinkat(directory->fd, names[i], 0) != 0 && errno != ENOENT) {
             return FAIL(KVF_IO_ERROR, "cannot remove %s: %s", file_path(directory, names[i]).text,

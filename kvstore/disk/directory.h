@@ -37,6 +37,7 @@ kvf_status directory_prepare(struct directory *directory, uint64_t budget_bytes)
 kvf_status directory_open_data(struct directory *directory);
 
 struct path directory_index_path(const struct directory *directory);
+struct path directory_purge_log_path(const struct directory *directory);
 
 // False once someone has deleted the files.
 bool directory_is_intact(const struct directory *directory);

@@ -1,13 +1,13 @@
 // Opens the drives and reads their indexes back into the store.
 #include <inttypes.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/digest.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "kvstore/core/residency.h"
+#include "kvstore/disk/recovery.h"
 
 // A damaged record must not run the clock out of its bits.
 #define LATEST_RECOVERED_USE ((uint64_t)1 << 45)
@@ -156,30 +156,14 @@ static kvf_status recover_run(void *context, uint32_t first_page, const struct r
     return KVF_OK;
 }
 
-static kvf_status read_rules_and_spaces(struct store *store, struct drive *drive)
-{
-    struct recovery recovery = {.store = store, .drive = drive};
-    struct record_visitor visitor = {&recovery, .purge = recover_purge, .space = recover_space};
-    TRY(records_open(&drive->records, &drive->directory, true));
-    return records_visit(&drive->records, &visitor);
-}
-
 static kvf_status open_files(struct store *store, struct drive *drive, uint64_t budget_bytes)
 {
     TRY(directory_prepare(&drive->directory, budget_bytes));
     TRY(extents_open(&drive->extents, page_count_of(drive), page_count_of(drive)));
-    kvf_status status = read_rules_and_spaces(store, drive);
-    if (status != KVF_CORRUPT) {
-        return status;
-    }
-    LOG_WARNING("%s. The drive starts empty", kvf_last_error());
-    records_close(&drive->records);
-    unlink(directory_index_path(&drive->directory).text);
-    struct space *space;
-    LIST_FOREACH(space, &store->catalog, link) {
-        space->recorded_drives &= ~(1U << (drive - store->disk.drives));
-    }
-    return read_rules_and_spaces(store, drive);
+    TRY(recovery_open(&drive->records, &drive->directory));
+    struct recovery recovery = {.store = store, .drive = drive};
+    struct record_visitor visitor = {&recovery, .purge = recover_purge, .space = recover_space};
+    return records_visit(&drive->records, &visitor);
 }
 
 static kvf_status read_runs(struct store *store, struct drive *drive)
@@ -187,11 +171,7 @@ static kvf_status read_runs(struct store *store, struct drive *drive)
     struct recovery recovery = {.store = store, .drive = drive};
     struct record_visitor visitor = {&recovery, .run = recover_run};
     index_expect(&store->index, store->index.chunks.count + records_run_count(&drive->records));
-    kvf_status status = records_visit(&drive->records, &visitor);
-    if (status != KVF_OK) {
-        return FAIL(status, "%s. Remove %s to start that drive empty", kvf_last_error(),
-                    directory_index_path(&drive->directory).text);
-    }
+    TRY(records_visit(&drive->records, &visitor));
     free_up_to(&recovery, page_count_of(drive));
     if (recovery.unusable_count > 0) {
         LOG_WARNING("dropped %" PRIu64 " records of %s that were damaged or lay beyond --disk-size",

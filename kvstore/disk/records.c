@@ -11,14 +11,13 @@
 #include <xxhash.h>
 
 #include "base/log.h"
+#include "base/private_fd.h"
 #include "base/status.h"
 #include "kvstore/core/catalog.h"
 
 _Static_assert(offsetof(struct run_record, shards) == 164 && sizeof(struct recorded_shard) == 12 &&
                    sizeof(struct namespace_shape) == 168 && sizeof(struct purge_rule) == 48,
                "records are part of the format");
-
-static const char *const table_names[RECORD_TABLES] = {"runs", "namespaces", "purges"};
 
 // In a buffer of changes, followed by the key and the value. An empty value deletes.
 struct change {
@@ -27,12 +26,17 @@ struct change {
     uint32_t value_bytes;
 };
 
+// Just outside LMDB's own codes.
 enum {
-    ERROR_CUT_SHORT = MDB_KEYEXIST - 1 // just outside LMDB's own codes
+    ERROR_CUT_SHORT = MDB_KEYEXIST - 1,
+    ERROR_DAMAGED = MDB_KEYEXIST - 2,
 };
 
 const char *records_error_text(int error)
 {
+    if (error == ERROR_DAMAGED) {
+        return "something else has written to the index file, and damaged it";
+    }
     return error == ERROR_CUT_SHORT ? "the index file was cut short" : mdb_strerror(error);
 }
 
@@ -57,14 +61,45 @@ static void read_mapped_bytes(struct records *records)
     records->mapped_bytes = ((uint64_t)information.me_last_pgno + 1) * statistics.ms_psize;
 }
 
-// LMDB reads through a mapping, where a page beyond the end of the file is a SIGBUS.
-static int check_length(const struct records *records)
+static bool check_record(void *context, enum record_table table, MDB_val key, MDB_val value)
+{
+    (void)context;
+    return table != TABLE_PURGES || record_read_purge(key, value, &(struct purge_rule){0});
+}
+
+// The time is set back a little, so that a write shows even within the same tick of the clock.
+static int note_file_time(struct records *records)
+{
+    struct stat file;
+    if (fstat(file_of(records), &file) == 0) {
+        struct timespec earlier = {file.st_mtim.tv_sec - 1, file.st_mtim.tv_nsec};
+        futimens(file_of(records), (struct timespec[]){{.tv_nsec = UTIME_OMIT}, earlier});
+    }
+    if (fstat(file_of(records), &file) != 0) {
+        return errno;
+    }
+    records->modified = file.st_mtim;
+    return 0;
+}
+
+// LMDB reads through a mapping, so it would meet at once whatever another program has done.
+static int check_unharmed(const struct records *records)
 {
     struct stat file;
     if (fstat(file_of(records), &file) != 0) {
         return errno;
     }
-    return (uint64_t)file.st_size < records->mapped_bytes ? ERROR_CUT_SHORT : 0;
+    if ((uint64_t)file.st_size < records->mapped_bytes) {
+        return ERROR_CUT_SHORT;
+    }
+    if (memcmp(&file.st_mtim, &records->modified, sizeof file.st_mtim) == 0) {
+        return 0;
+    }
+    struct index_walk walk = {.take = check_record};
+    if (index_file_walk(file_of(records), &walk) != KVF_OK) {
+        return ENOMEM;
+    }
+    return walk.damage[0] != '\0' ? ERROR_DAMAGED : 0;
 }
 
 // LMDB does not write a page that a transaction took and freed again. If that was the last one,
@@ -76,12 +111,14 @@ static int commit_transaction(struct records *records, MDB_txn *transaction)
         return error;
     }
     read_mapped_bytes(records);
-    error = check_length(records);
-    if (error == ERROR_CUT_SHORT) {
-        int fd = file_of(records);
-        error = ftruncate(fd, (off_t)records->mapped_bytes) == 0 && fsync(fd) == 0 ? 0 : errno;
+    int fd = file_of(records);
+    struct stat file;
+    if (fstat(fd, &file) != 0 ||
+        ((uint64_t)file.st_size < records->mapped_bytes &&
+         (ftruncate(fd, (off_t)records->mapped_bytes) != 0 || fsync(fd) != 0))) {
+        return errno;
     }
-    return error;
+    return note_file_time(records);
 }
 
 static int open_tables(struct records *records, bool writable)
@@ -92,14 +129,14 @@ static int open_tables(struct records *records, bool writable)
         return error;
     }
     for (size_t i = 0; i < RECORD_TABLES && error == 0; i++) {
-        error = mdb_dbi_open(transaction, table_names[i], writable ? MDB_CREATE : 0,
+        error = mdb_dbi_open(transaction, record_table_names[i], writable ? MDB_CREATE : 0,
                              &records->tables[i]);
     }
     if (error != 0) {
         mdb_txn_abort(transaction);
         return error;
     }
-    return commit_transaction(records, transaction);
+    return writable ? commit_transaction(records, transaction) : mdb_txn_commit(transaction);
 }
 
 // Keeps the file from children that exec, and has its room set aside in case the disk fills.
@@ -107,7 +144,6 @@ static void tend_file(const struct records *records, uint64_t reserved_bytes)
 {
     int fd = file_of(records);
     fcntl(fd, F_SETFD, FD_CLOEXEC);
-    posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
     struct stat file;
     if (reserved_bytes == 0 || fstat(fd, &file) != 0) {
         return;
@@ -119,25 +155,38 @@ static void tend_file(const struct records *records, uint64_t reserved_bytes)
     fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)reserved_bytes);
 }
 
+// A file that is not there is for LMDB to make.
+static kvf_status check_file(const char *path)
+{
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0) {
+        return errno == ENOENT ? KVF_OK : FAIL(KVF_IO_ERROR, "cannot open %s: %s", path, error_text(errno));
+    }
+    struct index_walk walk = {.take = check_record};
+    kvf_status status = index_file_walk(fd, &walk);
+    close_fd(&fd);
+    if (status != KVF_OK) {
+        return FAIL(status, "cannot read %s: %s", path, kvf_last_error());
+    }
+    return walk.damage[0] ? FAIL(KVF_CORRUPT, "%s is damaged: %s", path, walk.damage) : KVF_OK;
+}
+
 kvf_status records_open(struct records *records, const struct directory *directory, bool writable)
 {
+    *records = (struct records){0};
     struct path path = directory_index_path(directory);
+    TRY(check_file(path.text));
     struct stat file = {0};
-    bool is_empty = stat(path.text, &file) == 0 && file.st_size == 0;
+    stat(path.text, &file);
     // Only address space. It is ample because a transaction copies the pages that it changes.
     uint64_t map_bytes = 4 * MAX(directory->index_bytes, (uint64_t)file.st_size) + 64 * MIB;
     unsigned flags = MDB_NOSUBDIR | MDB_NOLOCK | (writable ? 0 : MDB_RDONLY);
 
-    *records = (struct records){0};
-    int error = is_empty && !writable ? ERROR_CUT_SHORT : mdb_env_create(&records->environment);
+    int error = mdb_env_create(&records->environment);
     if (error == 0) {
         mdb_env_set_maxdbs(records->environment, RECORD_TABLES);
         mdb_env_set_mapsize(records->environment, round_up(map_bytes, MIB));
         error = mdb_env_open(records->environment, path.text, flags, 0600);
-    }
-    if (error == 0) {
-        read_mapped_bytes(records);
-        error = check_length(records);
     }
     if (error == 0) {
         tend_file(records, directory->index_bytes / 2);
@@ -155,6 +204,7 @@ void records_close(struct records *records)
         mdb_env_close(records->environment);
     }
     records->environment = NULL;
+    purge_log_close(&records->purge_log);
 }
 
 uint64_t records_run_count(const struct records *records)
@@ -178,6 +228,15 @@ static size_t verified_size(const MDB_val *value)
     size_t size = value->mv_size - sizeof checksum;
     memcpy(&checksum, (const char *)value->mv_data + size, sizeof checksum);
     return checksum == XXH3_64bits(value->mv_data, size) ? size : 0;
+}
+
+bool record_read_purge(MDB_val key, MDB_val value, struct purge_rule *rule)
+{
+    if (verified_size(&value) != sizeof *rule) {
+        return false;
+    }
+    memcpy(rule, value.mv_data, sizeof *rule);
+    return key.mv_size == sizeof rule->target && memcmp(key.mv_data, &rule->target, key.mv_size) == 0;
 }
 
 static size_t run_bytes(uint32_t shard_count)
@@ -210,8 +269,7 @@ static kvf_status visit_record(const struct record_visitor *visitor, enum record
     if (table == TABLE_RUNS) {
         return visit_run(visitor, key, bytes, size);
     }
-    if (table == TABLE_PURGES && size == sizeof rule) {
-        memcpy(&rule, bytes, sizeof rule);
+    if (table == TABLE_PURGES && record_read_purge(*key, *value, &rule)) {
         return visitor->purge(visitor->context, &rule);
     }
     if (table == TABLE_SPACES && size > sizeof shape && bytes[size - 1] == '\0') {
@@ -302,22 +360,57 @@ void changes_put_purge(struct buffer *changes, const struct purge_rule *rule)
     add_change(changes, TABLE_PURGES, BYTES_OF(&rule->target), BYTES_OF(rule), NULL);
 }
 
+bool changes_copy_record(struct buffer *changes, enum record_table table, MDB_val key, MDB_val value)
+{
+    value.mv_size = verified_size(&value);
+    if (value.mv_size > 0) {
+        add_change(changes, table, key, value, NULL);
+    }
+    return value.mv_size > 0;
+}
+
+// Returns its table.
+static enum record_table next_change(const struct buffer *changes, size_t *position, MDB_val *key,
+                                     MDB_val *value)
+{
+    char *bytes = (char *)changes->data + *position;
+    struct change change;
+    memcpy(&change, bytes, sizeof change);
+    *key = (MDB_val){change.key_bytes, bytes + sizeof change};
+    *value = (MDB_val){change.value_bytes, bytes + sizeof change + change.key_bytes};
+    *position += sizeof change + change.key_bytes + change.value_bytes;
+    return change.table;
+}
+
+static int log_purges(struct purge_log *log, const struct buffer *changes)
+{
+    struct buffer rules = {0};
+    for (size_t position = 0; log->is_open && position < changes->size;) {
+        MDB_val key;
+        MDB_val value;
+        if (next_change(changes, &position, &key, &value) == TABLE_PURGES) {
+            buffer_append(&rules, value.mv_data, sizeof(struct purge_rule));
+        }
+    }
+    size_t count = BUFFER_COUNT(rules, struct purge_rule);
+    int error = rules.failed ? ENOMEM : count > 0 ? purge_log_append(log, rules.data, count) : 0;
+    buffer_free(&rules);
+    return error;
+}
+
 int records_commit(struct records *records, const struct buffer *changes)
 {
     MDB_txn *transaction = NULL;
-    int error = changes->failed ? ENOMEM : check_length(records);
+    int error = changes->failed ? ENOMEM : log_purges(&records->purge_log, changes);
+    error = error != 0 ? error : check_unharmed(records);
     error = error != 0 ? error : mdb_txn_begin(records->environment, NULL, 0, &transaction);
     for (size_t position = 0; position < changes->size && error == 0;) {
-        char *bytes = (char *)changes->data + position;
-        struct change change;
-        memcpy(&change, bytes, sizeof change);
-        MDB_val key = {change.key_bytes, bytes + sizeof change};
-        MDB_val value = {change.value_bytes, bytes + sizeof change + change.key_bytes};
-        MDB_dbi table = records->tables[change.table];
+        MDB_val key;
+        MDB_val value;
+        MDB_dbi table = records->tables[next_change(changes, &position, &key, &value)];
         error = value.mv_size > 0 ? mdb_put(transaction, table, &key, &value, 0)
                                   : mdb_del(transaction, table, &key, NULL);
         error = error == MDB_NOTFOUND ? 0 : error;
-        position += sizeof change + key.mv_size + value.mv_size;
     }
     if (error != 0) {
         mdb_txn_abort(transaction);

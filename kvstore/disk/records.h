@@ -3,20 +3,14 @@
 #ifndef KVFERRY_KVSTORE_DISK_RECORDS_H
 #define KVFERRY_KVSTORE_DISK_RECORDS_H
 
-#include <lmdb.h>
+#include <time.h>
 
-#include "kvstore/core/purge_rules.h"
 #include "kvstore/disk/directory.h"
+#include "kvstore/disk/index_file.h"
+#include "kvstore/disk/purge_log.h"
 
 enum {
     MAX_RECORD_SHARDS = 128
-};
-
-enum record_table {
-    TABLE_RUNS,
-    TABLE_SPACES,
-    TABLE_PURGES,
-    RECORD_TABLES
 };
 
 struct recorded_shard {
@@ -47,6 +41,8 @@ struct records {
     MDB_env *environment;
     MDB_dbi tables[RECORD_TABLES];
     uint64_t mapped_bytes; // LMDB may touch this much of the file
+    struct timespec modified; // the file's time, unless someone else has written to it
+    struct purge_log purge_log; // which recovery_open opens
 };
 
 // Each is optional. Runs come in the order of the file. A run that fails its own checksum comes
@@ -59,11 +55,14 @@ struct record_visitor {
     kvf_status (*run)(void *context, uint32_t first_page, const struct run_record *record);
 };
 
-// KVF_CORRUPT if the file is no index, or was cut short. Close it whatever is returned.
+// KVF_CORRUPT if the file is damaged, which LMDB then never sees. Close it whatever is returned.
 kvf_status records_open(struct records *records, const struct directory *directory, bool writable);
 void records_close(struct records *records);
 uint64_t records_run_count(const struct records *records);
 kvf_status records_visit(const struct records *records, const struct record_visitor *visitor);
+
+// For a record that index_file_walk gives. False if it is damaged.
+bool record_read_purge(MDB_val key, MDB_val value, struct purge_rule *rule);
 
 // Changes are gathered in a buffer, and applied in order in one durable transaction.
 void changes_put_run(struct buffer *changes, const struct run_record *record);
@@ -72,6 +71,9 @@ void changes_put_space(struct buffer *changes, const struct namespace_shape *sha
                        const char *description);
 void changes_delete_space(struct buffer *changes, const kvf_digest *id);
 void changes_put_purge(struct buffer *changes, const struct purge_rule *rule);
+
+// Of a record that index_file_walk gives. False if it is damaged, and so left out.
+bool changes_copy_record(struct buffer *changes, enum record_table table, MDB_val key, MDB_val value);
 
 // Returns 0, or an error for records_error_text.
 int records_commit(struct records *records, const struct buffer *changes);

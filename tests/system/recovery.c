@@ -51,42 +51,12 @@ static void the_budget_may_change_between_runs(void **state)
     assert_int_equal(restore_text(rank, text), LENGTH);
 }
 
-static void an_index_that_is_no_index_starts_the_drive_empty(void **state)
-{
-    start_store_with_disk("1M", "16M");
-    store_text(rank, text);
-    stop_store();
-    assert_ok(write_text_file(drive_file("index").text, "not LMDB"));
-    start_store_with_disk("1M", "16M");
-    assert_int_equal(count_in_log("The drive starts empty"), 1);
-    assert_int_equal(held_tokens(text), 0);
-    store_text(rank, text);
-    restart();
-    assert_ok(load_text(rank, text));
-}
-
 static void a_smaller_budget_takes_room_back_from_the_index(void **state)
 {
     start_store_with_disk("1M", "128M");
     restart();
     assert_in_range(status_of_file("data").st_blocks + status_of_file("index").st_blocks, 1,
                     16 * MIB / S_BLKSIZE);
-}
-
-static void an_index_cut_short_is_named_and_starts_the_drive_empty(void **state)
-{
-    store_and_stop();
-    assert_int_equal(truncate(drive_file("index").text, status_of_file("index").st_size / 2), 0);
-    struct check_report report;
-    struct path remedy = path_format("cut short. Remove %s", drive_file("index").text);
-    assert_error(check_drive(false, &report), KVF_CORRUPT, remedy.text);
-    assert_error(check_drive(true, &report), KVF_CORRUPT, remedy.text);
-    start_store_with_disk("1M", "16M");
-    assert_int_equal(count_in_log("cut short. The drive starts empty"), 1);
-    assert_int_equal(held_tokens(text), 0);
-    store_text(rank, text);
-    restart();
-    assert_ok(load_text(rank, text));
 }
 
 // A commit that grows the tree and shrinks it again leaves pages at the end unwritten.
@@ -163,9 +133,7 @@ int main(int count, char **arguments)
     begin_tests(count, arguments);
     const struct CMUnitTest tests[] = {
         DRIVE_TEST(the_budget_may_change_between_runs),
-        DRIVE_TEST(an_index_that_is_no_index_starts_the_drive_empty),
         DRIVE_TEST(a_smaller_budget_takes_room_back_from_the_index),
-        DRIVE_TEST(an_index_cut_short_is_named_and_starts_the_drive_empty),
         DRIVE_TEST(a_sound_index_is_never_taken_for_cut_short),
         DRIVE_TEST(a_deleted_data_file_takes_its_chunks_and_leaves_the_purges),
         DRIVE_TEST(check_counts_the_runs_of_a_damaged_namespace),

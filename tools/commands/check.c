@@ -23,7 +23,7 @@ static const struct flag flags[] = {
     {"disk", OPTION_LIST, offsetof(struct check_flags, disks), "DIR",
      "a directory of the disk tier"},
     {"repair", OPTION_SWITCH, offsetof(struct check_flags, repair), NULL,
-     "remove what is damaged from the index"},
+     "remove what is damaged, and rebuild a damaged index"},
     {0},
 };
 

@@ -31,10 +31,10 @@ bool take_step(struct input *script, struct cue *cue, struct input *body)
     return true;
 }
 
-void add_cue(struct buffer *script, uint8_t action, uint8_t type, uint8_t id)
+void add_cue(struct buffer *script, unsigned action, uint8_t type, uint8_t id)
 {
     BUFFER_PUSH(script, mark);
-    APPEND(script, struct cue, action, type, id, KVF_OK);
+    APPEND(script, struct cue, (uint8_t)action, type, id, KVF_OK);
 }
 
 kvf_digest sample_key(uint8_t chunk)

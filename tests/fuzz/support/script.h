@@ -18,7 +18,7 @@ struct cue {
 bool take_step(struct input *script, struct cue *cue, struct input *body);
 
 // Append the body after it.
-void add_cue(struct buffer *script, uint8_t action, uint8_t type, uint8_t id);
+void add_cue(struct buffer *script, unsigned action, uint8_t type, uint8_t id);
 
 // Chunks form one chain, whose root is number 0. Each has a full and a sliding group.
 enum {

@@ -82,6 +82,10 @@ static bool serve(struct store *store, struct session *session, int fd, struct b
     return wire_send(fd, &tamperer.output, &session->passed_fd);
 }
 
+static void ignore_output(struct session *session)
+{
+}
+
 static void *run_store(void *unused)
 {
     struct store_config config = node_config();
@@ -91,7 +95,7 @@ static void *run_store(void *unused)
     int fd = accept4(tamperer.listener_fd, NULL, NULL, SOCK_CLOEXEC);
     ASSERT(fd >= 0);
     close_fd(&tamperer.listener_fd);
-    struct session session = {0};
+    struct session session = {.on_output = ignore_output};
     struct buffer input = {0};
     store_begin_session(store, &session);
     while (serve(store, &session, fd, &input)) {

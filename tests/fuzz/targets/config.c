@@ -12,11 +12,18 @@ static void check(const struct config *config)
 {
     ASSERT(config->vocabulary_size > 0 && config->width > 0 && config->context_tokens > 0);
     ASSERT(config->layer_count > 0 && config->layer_count <= MAX_MODEL_LAYERS);
-    ASSERT(config->head_dim > 0 && config->head_dim <= MAX_HEAD_DIM);
+    ASSERT(config->head_dim > 0 && config->rope_dim <= MIN(config->head_dim, MAX_HEAD_DIM));
     ASSERT(config->head_count % config->kv_head_count == 0);
-    ASSERT(isfinite(config->norm_epsilon) && isfinite(config->rope.scale));
-    for (uint32_t i = 0; i < config->head_dim / 2; i++) {
-        ASSERT(isfinite(config->rope.frequencies[i]));
+    ASSERT(config->experts.layer_count <= config->layer_count);
+    ASSERT(isfinite(config->norm_epsilon) && isfinite(config->score_scale));
+    for (uint32_t layer = 0; layer < config->layer_count; layer++) {
+        ASSERT(config->layer_ropes[layer] < config->rope_count);
+    }
+    for (const struct rope *rope = config->ropes; rope < config->ropes + config->rope_count; rope++) {
+        ASSERT(isfinite(rope->scale));
+        for (uint32_t i = 0; i < config->rope_dim / 2; i++) {
+            ASSERT(isfinite(rope->frequencies[i]));
+        }
     }
     for (uint32_t i = 0; i < config->eos_count; i++) {
         ASSERT(config->eos_tokens[i] < config->vocabulary_size);
@@ -75,6 +82,15 @@ static void sow(void)
     SEED(ACCEPTED, "{" SIZES "'model_type': 'mistral', 'sliding_window': null,"
                    "'hidden_act': 'silu', 'rope_scaling': {'type': 'linear', 'factor': 2},"
                    "'text_config': {'partial_rotary_factor': 1.0, 'x': 9007199254740993}}");
+    SEED(ACCEPTED, "{'model_type': 'gemma3', 'text_config': {" SIZES "'model_type': 'gemma3_text',"
+                   "'head_dim': 16, 'query_pre_attn_scalar': 16, 'sliding_window_pattern': 2,"
+                   "'rope_local_base_freq': 1e4, 'hidden_activation': 'gelu_pytorch_tanh'}}");
+    SEED(ACCEPTED, "{" SIZES "'model_type': 'deepseek_v3', 'kv_lora_rank': 32, 'q_lora_rank': 32,"
+                   "'qk_nope_head_dim': 16, 'qk_rope_head_dim': 16, 'v_head_dim': 16, 'n_group': 2,"
+                   "'first_k_dense_replace': 1, 'n_routed_experts': 8, 'n_shared_experts': 1,"
+                   "'num_experts_per_tok': 2, 'topk_group': 1, 'moe_intermediate_size': 32,"
+                   "'routed_scaling_factor': 2.5, 'norm_topk_prob': true, 'rope_scaling':"
+                   "{'type': 'yarn', 'factor': 40, 'mscale_all_dim': 1}}");
     SEED(REFUSED, "{'model_type': 'qwen2', 'quantization_config': {'quant_method': 'awq'}}");
     SEED(REFUSED, "{'limit': [0, Infinity, -Infinity, NaN], 'most': 1000000000000000000000000}");
 }
