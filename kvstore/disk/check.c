@@ -111,7 +111,8 @@ static kvf_status run_check(struct checker *checker, const char *path)
     TRY(directory_open_data(&checker->directory));
     kvf_status status = check_records(checker);
     if (status == KVF_CORRUPT) {
-        return FAIL(status, "%s. The store rebuilds it when it starts, and --repair does so now", kvf_last_error());
+        return FAIL(status, "%s. The store rebuilds it when it starts, and --repair does so now",
+                    kvf_last_error());
     }
     TRY(status);
     bool repairs = checker->options->repair && checker->report->damaged_records > 0;

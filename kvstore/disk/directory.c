@@ -61,10 +61,12 @@ static kvf_status read_format(struct directory *directory)
             return FAIL(KVF_IO_ERROR, "cannot read %s/" FORMAT_FILE ": %s", path,
                         error_text(errno));
         }
-        bool is_taken = has_file(directory, DATA_FILE) || has_file(directory, INDEX_FILE) || has_file(directory, PURGE_LOG_FILE);
+        bool is_taken = has_file(directory, DATA_FILE) || has_file(directory, INDEX_FILE) ||
+                        has_file(directory, PURGE_LOG_FILE);
         directory->state = is_taken ? DIRECTORY_FOREIGN : DIRECTORY_NEW;
         set_last_error("%s has no " FORMAT_FILE " file%s", path,
-                       is_taken ? ", but one named " DATA_FILE ", " INDEX_FILE " or " PURGE_LOG_FILE : "");
+                       is_taken ? ", but one named " DATA_FILE ", " INDEX_FILE " or " PURGE_LOG_FILE
+                                : "");
         return KVF_OK;
     }
     text[strcspn(text, "\r\n")] = '\0';

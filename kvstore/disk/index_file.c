@@ -26,10 +26,11 @@ enum {
 const char *const record_table_names[RECORD_TABLES] = {"runs", "namespaces", "purges"};
 
 // 0 is any.
-static const size_t key_bytes[] = {
-    [TABLE_RUNS] = sizeof(uint32_t),     [TABLE_SPACES] = sizeof(kvf_digest),
-    [TABLE_PURGES] = sizeof(kvf_digest), [TREE_OF_TABLES] = 0,
-    [TREE_OF_FREE_PAGES] = sizeof(uint64_t)};
+static const size_t key_bytes[] = {[TABLE_RUNS] = sizeof(uint32_t),
+                                   [TABLE_SPACES] = sizeof(kvf_digest),
+                                   [TABLE_PURGES] = sizeof(kvf_digest),
+                                   [TREE_OF_TABLES] = 0,
+                                   [TREE_OF_FREE_PAGES] = sizeof(uint64_t)};
 
 struct walker {
     struct index_walk *walk;
@@ -259,9 +260,9 @@ static bool choose_commit(struct walker *walker)
     bool has_first = read_commit(walker, 0, &first);
     walker->page_bytes = has_first ? first.free_pages.page_bytes
                                    : (size_t)MIN(sysconf(_SC_PAGESIZE), LMDB_MAX_PAGE_BYTES);
-    bool has_second = read_commit(walker, 1, &second) &&
-                      (second.free_pages.page_bytes == walker->page_bytes ||
-                       note_damage(walker, "is malformed", 1));
+    bool has_second =
+        read_commit(walker, 1, &second) && (second.free_pages.page_bytes == walker->page_bytes ||
+                                            note_damage(walker, "is malformed", 1));
     if (!has_first && !has_second) {
         return false;
     }
@@ -292,7 +293,8 @@ kvf_status index_file_walk(int fd, struct index_walk *walk)
         walker.tree = TREE_OF_FREE_PAGES; // no table need have lost anything
         note_damage(&walker, "was cut short", held_count);
     }
-    walker.page_count = held_count <= walker.commit.last_page ? held_count : walker.commit.last_page + 1;
+    walker.page_count =
+        held_count <= walker.commit.last_page ? held_count : walker.commit.last_page + 1;
     walker.is_claimed = calloc(walker.page_count / 8 + 1, 1);
     walker.pages = malloc(MAX_DEPTH * walker.page_bytes);
     bool has_memory = walker.is_claimed && walker.pages;

@@ -1,7 +1,7 @@
 // LMDB's file, as every 0.9 release writes it on a 64-bit, little-endian machine.
 //
-// The first two pages each hold a commit, and the later one counts. It has the roots of two B-trees:
-// one of the free pages, and one whose values are the roots of the named tables.
+// The first two pages each hold a commit, and the later one counts. It has the roots of two
+// B-trees: one of the free pages, and one whose values are the roots of the named tables.
 #ifndef KVFERRY_KVSTORE_DISK_LMDB_PAGES_H
 #define KVFERRY_KVSTORE_DISK_LMDB_PAGES_H
 
@@ -63,7 +63,8 @@ struct lmdb_commit {
     uint32_t magic;
     uint32_t version;
     uint64_t unused[2];
-    struct lmdb_tree free_pages; // by the commit that freed them: a count, and their numbers falling
+    struct lmdb_tree
+        free_pages; // by the commit that freed them: a count, and their numbers falling
     struct lmdb_tree tables;
     uint64_t last_page;
     uint64_t id;

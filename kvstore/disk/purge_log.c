@@ -65,7 +65,8 @@ static kvf_status read_entries(int fd, const char *path, struct purge_log_conten
         }
     }
     contents->entry_count = number;
-    contents->state = is_whole && number >= heading.entry_count ? PURGE_LOG_WHOLE : PURGE_LOG_DAMAGED;
+    contents->state =
+        is_whole && number >= heading.entry_count ? PURGE_LOG_WHOLE : PURGE_LOG_DAMAGED;
     contents->has_loose_end = number != heading.entry_count;
     return KVF_OK;
 }
@@ -97,7 +98,8 @@ kvf_status purge_log_write(const char *path, const struct purge_rules *rules)
     struct buffer bytes = {0};
     BUFFER_PUSH(&bytes, heading);
     add_entries(&bytes, rules->sorted.data, count, 0);
-    kvf_status status = bytes.failed ? FAIL_NO_MEMORY() : write_whole_file(path, bytes.data, bytes.size);
+    kvf_status status =
+        bytes.failed ? FAIL_NO_MEMORY() : write_whole_file(path, bytes.data, bytes.size);
     buffer_free(&bytes);
     return status;
 }
@@ -115,7 +117,7 @@ kvf_status purge_log_open(struct purge_log *log, const char *path, uint64_t entr
 
 static int write_durably(int fd, const void *bytes, size_t size, off_t offset)
 {
-    ssize_t written = pwrite(fd, bytes, size, offset);
+    ssize_t written = lseek(fd, offset, SEEK_SET) < 0 ? -1 : write(fd, bytes, size);
     if (written != (ssize_t)size) {
         return written < 0 ? errno : ENOSPC;
     }
@@ -128,8 +130,9 @@ int purge_log_append(struct purge_log *log, const struct purge_rule *rules, size
     struct buffer bytes = {0};
     add_entries(&bytes, rules, count, log->entry_count);
     struct heading heading = heading_for(log->entry_count + count);
-    int error = bytes.failed ? ENOMEM
-                             : write_durably(log->fd, bytes.data, bytes.size, offset_of(log->entry_count));
+    int error = bytes.failed
+                    ? ENOMEM
+                    : write_durably(log->fd, bytes.data, bytes.size, offset_of(log->entry_count));
     error = error != 0 ? error : write_durably(log->fd, &heading, sizeof heading, 0);
     log->entry_count += error == 0 ? count : 0;
     buffer_free(&bytes);

@@ -160,7 +160,8 @@ static kvf_status check_file(const char *path)
 {
     int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     if (fd < 0) {
-        return errno == ENOENT ? KVF_OK : FAIL(KVF_IO_ERROR, "cannot open %s: %s", path, error_text(errno));
+        return errno == ENOENT ? KVF_OK
+                               : FAIL(KVF_IO_ERROR, "cannot open %s: %s", path, error_text(errno));
     }
     struct index_walk walk = {.take = check_record};
     kvf_status status = index_file_walk(fd, &walk);
@@ -236,7 +237,8 @@ bool record_read_purge(MDB_val key, MDB_val value, struct purge_rule *rule)
         return false;
     }
     memcpy(rule, value.mv_data, sizeof *rule);
-    return key.mv_size == sizeof rule->target && memcmp(key.mv_data, &rule->target, key.mv_size) == 0;
+    return key.mv_size == sizeof rule->target &&
+           memcmp(key.mv_data, &rule->target, key.mv_size) == 0;
 }
 
 static size_t run_bytes(uint32_t shard_count)
@@ -360,7 +362,8 @@ void changes_put_purge(struct buffer *changes, const struct purge_rule *rule)
     add_change(changes, TABLE_PURGES, BYTES_OF(&rule->target), BYTES_OF(rule), NULL);
 }
 
-bool changes_copy_record(struct buffer *changes, enum record_table table, MDB_val key, MDB_val value)
+bool changes_copy_record(struct buffer *changes, enum record_table table, MDB_val key,
+                         MDB_val value)
 {
     value.mv_size = verified_size(&value);
     if (value.mv_size > 0) {

@@ -40,8 +40,8 @@ struct run_record {
 struct records {
     MDB_env *environment;
     MDB_dbi tables[RECORD_TABLES];
-    uint64_t mapped_bytes; // LMDB may touch this much of the file
-    struct timespec modified; // the file's time, unless someone else has written to it
+    uint64_t mapped_bytes;      // LMDB may touch this much of the file
+    struct timespec modified;   // the file's time, unless someone else has written to it
     struct purge_log purge_log; // which recovery_open opens
 };
 
@@ -73,7 +73,8 @@ void changes_delete_space(struct buffer *changes, const kvf_digest *id);
 void changes_put_purge(struct buffer *changes, const struct purge_rule *rule);
 
 // Of a record that index_file_walk gives. False if it is damaged, and so left out.
-bool changes_copy_record(struct buffer *changes, enum record_table table, MDB_val key, MDB_val value);
+bool changes_copy_record(struct buffer *changes, enum record_table table, MDB_val key,
+                         MDB_val value);
 
 // Returns 0, or an error for records_error_text.
 int records_commit(struct records *records, const struct buffer *changes);

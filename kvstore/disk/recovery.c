@@ -102,8 +102,8 @@ static bool salvage_rule(void *context, enum record_table table, MDB_val key, MD
 static bool copy_record(void *context, enum record_table table, MDB_val key, MDB_val value)
 {
     struct mending *mending = context;
-    bool is_wanted = table == TABLE_SPACES ||
-                     (table == TABLE_RUNS && mending->kept_counts[TABLE_SPACES] > 0);
+    bool is_wanted =
+        table == TABLE_SPACES || (table == TABLE_RUNS && mending->kept_counts[TABLE_SPACES] > 0);
     if (is_wanted && mending->status == KVF_OK &&
         changes_copy_record(&mending->changes, table, key, value)) {
         mending->kept_counts[table]++;
@@ -175,14 +175,17 @@ static kvf_status rebuild(struct mending *mending, int *old_fd, const char *caus
 static kvf_status open_index(struct mending *mending)
 {
     const char *path = mending->index_path.text;
-    bool is_lost = mending->log.state != PURGE_LOG_MISSING && access(path, F_OK) != 0 && errno == ENOENT;
+    bool is_lost =
+        mending->log.state != PURGE_LOG_MISSING && access(path, F_OK) != 0 && errno == ENOENT;
     kvf_status status = is_lost ? FAIL(KVF_CORRUPT, "%s is missing", path)
                                 : records_open(mending->records, mending->directory, true);
     if (status == KVF_OK) {
         if (mending->log.state == PURGE_LOG_DAMAGED) {
-            LOG_WARNING("%s is damaged, and is written anew from the index", mending->log_path.text);
+            LOG_WARNING("%s is damaged, and is written anew from the index",
+                        mending->log_path.text);
         }
-        return records_visit(mending->records, &(struct record_visitor){mending, .purge = note_rule});
+        return records_visit(mending->records,
+                             &(struct record_visitor){mending, .purge = note_rule});
     }
     TRY(status == KVF_CORRUPT ? KVF_OK : status);
     struct path cause = path_format("%s", kvf_last_error());

@@ -26,6 +26,9 @@ target_link_libraries(fuzz_replay PRIVATE fuzz_targets fuzz_tools kvferry_engine
 
 add_library(fuzz_entry OBJECT json_mutator.c libfuzzer.c)
 if(KVFERRY_SANITIZE MATCHES fuzzer)
+  # Every store works this out as it opens. It reads no input, and would take most of the time.
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/kvstore/eviction/forecast.c DIRECTORY
+                              ${PROJECT_SOURCE_DIR} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
   add_executable(fuzzer)
   target_link_libraries(fuzzer PRIVATE fuzz_entry fuzz_targets fuzz_tools kvferry_engine)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)

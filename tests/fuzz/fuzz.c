@@ -30,7 +30,10 @@ const struct fuzz_target *fuzz_begin(const char *name)
         exit(2);
     }
     const char *parent = getenv("TMPDIR");
-    scratch = path_format("%s/kvferry-fuzz-XXXXXX", parent ? parent : "/tmp");
+    if (!parent) { // a target may write and sync files for every input
+        parent = access("/dev/shm", W_OK) == 0 ? "/dev/shm" : "/tmp";
+    }
+    scratch = path_format("%s/kvferry-fuzz-XXXXXX", parent);
     ASSERT(mkdtemp(scratch.text));
     atexit(remove_scratch);
     signal(SIGPIPE, SIG_IGN);

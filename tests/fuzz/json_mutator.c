@@ -92,7 +92,8 @@ size_t mutate_json_part(uint8_t *bytes, size_t size, size_t capacity, unsigned s
     }
     char *text = mutated_text(part, &seed);
     size_t text_bytes = text ? strlen(text) : 0;
-    size_t new_size = text && size - part.size + text_bytes <= capacity ? size - part.size + text_bytes : 0;
+    size_t new_size =
+        text && size - part.size + text_bytes <= capacity ? size - part.size + text_bytes : 0;
     if (new_size > 0) {
         size_t start = (size_t)(part.bytes - bytes);
         memmove(bytes + start + text_bytes, part.bytes + part.size, size - start - part.size);

@@ -91,8 +91,8 @@ static bool end_read(link_id link, kvf_status status)
 {
     struct awaited read = take_awaited(link, 0);
     if (read.link != 0) {
-        network_post((struct transport_event){TRANSPORT_READ_ENDED, read.link, status,
-                                              .tag = read.id});
+        network_post(
+            (struct transport_event){TRANSPORT_READ_ENDED, read.link, status, .tag = read.id});
     }
     return read.link != 0;
 }

@@ -25,10 +25,11 @@ void append_byte_level_tokenizer(struct buffer *json, const char *steps)
 {
     append_quoted(json, "{" ADDED_TOKENS ", 'decoder': {'type': 'ByteLevel'},");
     append_quoted(json, steps);
-    append_quoted(json, ", 'model': {'type': 'BPE', 'ignore_merges': true, 'dropout': null,"
-                        "'merges': [['t', 'h'], ['th', 'e'], ['Ġ', 'the'], ['a', 'a'], ['aa', 'aa'],"
-                        "['Ã', '©']], 'vocab': {'<s>': 0, '</s>': 1, 'word': 2, 'th': 3, 'the': 4,"
-                        "'Ġthe': 5, 'aa': 6, 'aaaa': 7, 'Ã©': 8, 'ferry': 9, 'ĠĠ': 10, '12': 11");
+    append_quoted(json,
+                  ", 'model': {'type': 'BPE', 'ignore_merges': true, 'dropout': null,"
+                  "'merges': [['t', 'h'], ['th', 'e'], ['Ġ', 'the'], ['a', 'a'], ['aa', 'aa'],"
+                  "['Ã', '©']], 'vocab': {'<s>': 0, '</s>': 1, 'word': 2, 'th': 3, 'the': 4,"
+                  "'Ġthe': 5, 'aa': 6, 'aaaa': 7, 'Ã©': 8, 'ferry': 9, 'ĠĠ': 10, '12': 11");
     append_alphabet(json);
     append_quoted(json, "}}}");
 }

@@ -19,7 +19,8 @@ static void check(const struct config *config)
     for (uint32_t layer = 0; layer < config->layer_count; layer++) {
         ASSERT(config->layer_ropes[layer] < config->rope_count);
     }
-    for (const struct rope *rope = config->ropes; rope < config->ropes + config->rope_count; rope++) {
+    for (const struct rope *rope = config->ropes; rope < config->ropes + config->rope_count;
+         rope++) {
         ASSERT(isfinite(rope->scale));
         for (uint32_t i = 0; i < config->rope_dim / 2; i++) {
             ASSERT(isfinite(rope->frequencies[i]));

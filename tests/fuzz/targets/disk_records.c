@@ -112,15 +112,22 @@ static bool run(struct input script)
 
 static void add_run(struct buffer *script, uint8_t chunk, uint8_t first_page, uint64_t generation)
 {
-    struct run_record record = {sample_key(chunk), sample_key(chunk - 1), sample_shape.id,
-                                sample_origin, generation, .last_use = chunk,
-                                .first_page = first_page, .token_count = SAMPLE_CHUNK_TOKENS,
+    struct run_record record = {sample_key(chunk),
+                                sample_key(chunk - 1),
+                                sample_shape.id,
+                                sample_origin,
+                                generation,
+                                .last_use = chunk,
+                                .first_page = first_page,
+                                .token_count = SAMPLE_CHUNK_TOKENS,
                                 .shard_count = SAMPLE_GROUPS * SAMPLE_HEADS};
     for (uint16_t i = 0; i < record.shard_count; i++) {
-        record.shards[i] = (struct recorded_shard){1, i / SAMPLE_HEADS, i % SAMPLE_HEADS, 0, SAMPLE_LAYERS};
+        record.shards[i] =
+            (struct recorded_shard){1, i / SAMPLE_HEADS, i % SAMPLE_HEADS, 0, SAMPLE_LAYERS};
     }
     add_cue(script, PUT_RECORD, TABLE_RUNS, first_page);
-    buffer_append(script, &record, (size_t)((char *)&record.shards[record.shard_count] - (char *)&record));
+    buffer_append(script, &record,
+                  (size_t)((char *)&record.shards[record.shard_count] - (char *)&record));
 }
 
 // Two chunks are fetched from it, and a third is stored.

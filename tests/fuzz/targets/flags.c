@@ -104,15 +104,17 @@ static bool run(struct input input)
 
 static void sow(void)
 {
-    SEED(ACCEPTED, "", "--socket", "s", "--ram=1.5 MiB", "--disk", "a", "--disk", "b", "--disk-size",
-         "8GB", "--disk-read-limit", "1.5t", "--quota", "acme=30%", "--eviction", "lru",
-         "--compression=on", "--no-io-uring", "--stall-timeout-ms", "100", "--log-level", "info");
+    SEED(ACCEPTED, "", "--socket", "s", "--ram=1.5 MiB", "--disk", "a", "--disk", "b",
+         "--disk-size", "8GB", "--disk-read-limit", "1.5t", "--quota", "acme=30%", "--eviction",
+         "lru", "--compression=on", "--no-io-uring", "--stall-timeout-ms", "100", "--log-level",
+         "info");
     SEED(ACCEPTED, "0a:b", "--socket=s", "--ram", "2m", "--disk-size=1g", "--listen", "[::1]:7400",
          "--peers", "127.0.0.1:7401,7402", "--net-devices", "shm,shm");
     SEED(ACCEPTED, "1a=5%:b=7%", "--model", "m", "--host", "::1", "--port", "0", "--tp", "2",
          "--dtype", "float16", "--device", "cpu", "--kv-dtype", "fp8", "--ram", "4096k");
     SEED(ACCEPTED, "2true", "--model=m", "--store", "s", "--block-size", "32", "--always-load");
-    SEED(REFUSED, "38M", "--replicas", "http://localhost:8000/,http://[::1]", "18446744073709551615");
+    SEED(REFUSED, "38M", "--replicas", "http://localhost:8000/,http://[::1]",
+         "18446744073709551615");
 }
 
 const struct fuzz_target flags_target = {"flags", run, sow, .takes_json = false};

@@ -35,13 +35,15 @@ static uint8_t memory[4096];
 static kvf_status open_channel(struct rail *rail, struct channel **channel,
                                struct channel_facts *facts)
 {
-    *facts = (struct channel_facts){
-        .contact = {"address", sizeof "address", "key", sizeof "key", 0},
-        .pace = choices & TURNS ? PACE_TURNS : choices & POLLS ? PACE_POLLS : PACE_WAKES,
-        .wait_fd = -1,
-        .is_one_sided = choices & ONE_SIDED,
-        .max_slice_bytes = 512,
-        .window_bytes = 1024};
+    *facts =
+        (struct channel_facts){.contact = {"address", sizeof "address", "key", sizeof "key", 0},
+                               .pace = choices & TURNS   ? PACE_TURNS
+                                       : choices & POLLS ? PACE_POLLS
+                                                         : PACE_WAKES,
+                               .wait_fd = -1,
+                               .is_one_sided = choices & ONE_SIDED,
+                               .max_slice_bytes = 512,
+                               .window_bytes = 1024};
     *channel = malloc(1);
     return KVF_OK;
 }
@@ -87,24 +89,25 @@ static const struct backend backend = {.open_channel = open_channel,
 
 static struct hello hello_of(uint64_t node_id)
 {
-    return (struct hello){HELLO_MAGIC, {FRAMES_VERSION, FRAMES_VERSION}, {1, 1}, node_id, true,
+    return (struct hello){HELLO_MAGIC,      {FRAMES_VERSION, FRAMES_VERSION}, {1, 1}, node_id, true,
                           .backend = "ucx", .address = "127.0.0.1:1"};
 }
 
 static void set_up(struct transport *transport)
 {
     int wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    *transport = (struct transport){
-        .hello = hello_of(OWN_NODE),
-        .memory = memory,
-        .memory_bytes = sizeof memory,
-        .owner_wakeup_fd = wakeup_fd,
-        .wakeup_fd = wakeup_fd,
-        .lock = PTHREAD_MUTEX_INITIALIZER,
-        .rails = {"ucx", &backend, .cards.count = choices & TWO_RAILS ? 2 : 1},
-        .keys = {{{{1}}}, 1},
-        .events = event_base_new()};
-    transport->rails.cards.items[0] = transport->rails.cards.items[1] = (struct card){CARD_TCP, "lo"};
+    *transport =
+        (struct transport){.hello = hello_of(OWN_NODE),
+                           .memory = memory,
+                           .memory_bytes = sizeof memory,
+                           .owner_wakeup_fd = wakeup_fd,
+                           .wakeup_fd = wakeup_fd,
+                           .lock = PTHREAD_MUTEX_INITIALIZER,
+                           .rails = {"ucx", &backend, .cards.count = choices & TWO_RAILS ? 2 : 1},
+                           .keys = {{{{1}}}, 1},
+                           .events = event_base_new()};
+    transport->rails.cards.items[0] = transport->rails.cards.items[1] =
+        (struct card){CARD_TCP, "lo"};
     STAILQ_INIT(&transport->notices);
 }
 
@@ -235,7 +238,8 @@ static void sow(void)
     seed_buffer(ACCEPTED, &stream);
     stream = begin_stream(0, 2);
     seed_buffer(REFUSED, &stream);
-    SEED(ACCEPTED, "\x80 the first key, of enough characters\r\n\nand a second one, just as long as it\t");
+    SEED(ACCEPTED,
+         "\x80 the first key, of enough characters\r\n\nand a second one, just as long as it\t");
 }
 
 const struct fuzz_target link_target = {"link", run, sow, .takes_json = false};

@@ -26,10 +26,9 @@ static link_id guest_link;
 
 static void come_up(link_id link, uint64_t node_id, const char *address)
 {
-    network_post((struct transport_event){TRANSPORT_LINK_UP, link, .text = "a lane",
-                                          .is_incoming = link >= FIRST_GUEST_LINK,
-                                          .version = PEER_PROTOCOL_VERSION, .node_id = node_id,
-                                          .address = address});
+    network_post((struct transport_event){
+        TRANSPORT_LINK_UP, link, .text = "a lane", .is_incoming = link >= FIRST_GUEST_LINK,
+        .version = PEER_PROTOCOL_VERSION, .node_id = node_id, .address = address});
     node_settle();
 }
 

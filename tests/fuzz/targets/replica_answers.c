@@ -135,8 +135,9 @@ static bool run(struct input input)
 
 static void sow(void)
 {
-    SEED(ACCEPTED, "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nConnection: close, X-A\r\n"
-                   "X-A: 1\r\nX-Empty:\r\n",
+    SEED(ACCEPTED,
+         "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nConnection: close, X-A\r\n"
+         "X-A: 1\r\nX-Empty:\r\n",
          "{'kv_transfer_params': {'do_remote_prefill': true, 'kvferry_early': false,"
          "'kvferry_handoff': '00000000000000a1', 'remote_host': '[::1]', 'remote_port': 7400}}");
     SEED(ACCEPTED, "HTTP/1.1 100 Continue\r\nA: b\r\n\r\nHTTP/1.1 429 Too Many\r\n"

@@ -27,8 +27,12 @@ static const struct served_model *open_model(void)
     static struct chat_template *chat;
     static struct served_model model = {
         "m",
-        {.max_model_len = 2048, .defaults = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
-         .has_store = true, .resident_tokens = 1024, .token_bytes = 1, .find_room = find_room},
+        {.max_model_len = 2048,
+         .defaults = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
+         .has_store = true,
+         .resident_tokens = 1024,
+         .token_bytes = 1,
+         .find_room = find_room},
         .tokenizer = NULL};
     if (!tokenizer) {
         struct buffer json = {0};
@@ -149,7 +153,8 @@ static void route(struct input body)
     if (bodies_prepare(&bodies, request)) {
         bodies_write_prefill(&bodies, 1, &out);
         assert_is_json(&out);
-        bodies_write_decode(&bodies, handoff_to_json(&(struct handoff){.role = HANDOFF_TAKE}), &out);
+        bodies_write_decode(&bodies, handoff_to_json(&(struct handoff){.role = HANDOFF_TAKE}),
+                            &out);
         assert_is_json(&out);
     }
     bodies_free(&bodies);
@@ -192,11 +197,12 @@ static void sow(void)
          "'chat_template_kwargs': {'enable_thinking': false}, 'logprobs': true, 'top_logprobs': 2,"
          "'stream': true, 'stream_options': {'include_usage': true}, 'max_completion_tokens': 5}",
          "So <tool_call>\n{'name': 'f', 'arguments': {'a': '</tool_call>\\''}}</tool_call> <tool");
-    SEED(ACCEPTED,
-         "{'prompt': [[3, 4], [5]], 'logprobs': 1, 'kv_transfer_params': {'do_remote_prefill': true,"
-         "'kvferry_handoff': '00000000000000a1', 'remote_host': 'localhost', 'remote_port': 1,"
-         "'kvferry_early': true}}",
-         "<tool_call>{'name': 'f'}</tool_call> <tool_call>{'arguments': {}, 'name': 'g'}");
+    SEED(
+        ACCEPTED,
+        "{'prompt': [[3, 4], [5]], 'logprobs': 1, 'kv_transfer_params': {'do_remote_prefill': true,"
+        "'kvferry_handoff': '00000000000000a1', 'remote_host': 'localhost', 'remote_port': 1,"
+        "'kvferry_early': true}}",
+        "<tool_call>{'name': 'f'}</tool_call> <tool_call>{'arguments': {}, 'name': 'g'}");
     SEED(ACCEPTED, "{'prompt': [3, 4], 'return_token_ids': true}", "a", "bare");
     SEED(ACCEPTED, "{'tokens': [0, 207, 181, 5]}");
     SEED(ACCEPTED, "{'prompt': 'a', 'add_special_tokens': false}");

@@ -15,7 +15,8 @@ static const struct weight {
 static bool find(const struct safetensors *tensors, const struct weight *weight,
                  const struct buffer *file)
 {
-    struct weight_part part = {.row_count = weight->row_count, .column_count = weight->column_count};
+    struct weight_part part = {.row_count = weight->row_count,
+                               .column_count = weight->column_count};
     if (!is_accepted(safetensors_find(tensors, weight->name, &part))) {
         return false;
     }

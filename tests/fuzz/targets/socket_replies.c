@@ -28,7 +28,8 @@ static uint8_t kv[LAYERS][BLOCKS * BLOCK_TOKENS][HEADS][ENTRY_BYTES];
 
 static void describe(struct engine_side *side)
 {
-    kvf_layer_spec layer = KVF_INIT(kvf_layer_spec, .head_count = HEADS, .entry_bytes = ENTRY_BYTES);
+    kvf_layer_spec layer =
+        KVF_INIT(kvf_layer_spec, .head_count = HEADS, .entry_bytes = ENTRY_BYTES);
     kvf_layer_spec layers[LAYERS] = {layer, layer};
     kvf_namespace_params params =
         KVF_INIT(kvf_namespace_params, .name = "m", .fingerprint = {{1}}, .dtype = "bfloat16",
@@ -44,8 +45,9 @@ static void register_pages(struct engine_side *side)
     for (uint32_t i = 0; i < LAYERS; i++) {
         kvf_part part = {kv[i],           sizeof kv[i], BLOCK_TOKENS * sizeof kv[i][0],
                          sizeof kv[i][0], ENTRY_BYTES,  ENTRY_BYTES};
-        layers[i] = KVF_INIT(kvf_layer_pages, .layer = i, .head_count = HEADS, .block_count = BLOCKS,
-                             .block_tokens = BLOCK_TOKENS, .part_count = 1, .parts = {part});
+        layers[i] =
+            KVF_INIT(kvf_layer_pages, .layer = i, .head_count = HEADS, .block_count = BLOCKS,
+                     .block_tokens = BLOCK_TOKENS, .part_count = 1, .parts = {part});
     }
     kvf_pages_params params = KVF_INIT(kvf_pages_params, .layers = layers, .layer_count = LAYERS);
     ASSERT(kvf_pages_register(side->client, side->space, &params, &side->pages) == KVF_OK);
@@ -95,8 +97,9 @@ static bool move_kv(const struct engine_side *side)
     }
     bool is_sound = transfer(side, kvf_store, 0);
     kvf_match match = {.size = sizeof match};
-    is_sound &= has_succeeded(kvf_lookup(
-        side->client, side->prompt, &KVF_INIT(kvf_lookup_params, .timeout_ms = TIMEOUT_MS), &match));
+    is_sound &=
+        has_succeeded(kvf_lookup(side->client, side->prompt,
+                                 &KVF_INIT(kvf_lookup_params, .timeout_ms = TIMEOUT_MS), &match));
     ASSERT(match.tokens <= match.stored_tokens && match.stored_tokens <= TOKENS);
     is_sound &= load(side, 0);
     return load(side, KVF_TRANSFER_BY_LAYER) && is_sound;

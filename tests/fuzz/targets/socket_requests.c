@@ -82,4 +82,5 @@ static void sow(void)
     seed_buffer(ACCEPTED, &script);
 }
 
-const struct fuzz_target socket_requests_target = {"socket_requests", run, sow, .takes_json = false};
+const struct fuzz_target socket_requests_target = {"socket_requests", run, sow,
+                                                   .takes_json = false};

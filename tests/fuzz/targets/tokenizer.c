@@ -9,7 +9,8 @@
 
 static void spell(const struct tokenizer *tokenizer, const struct buffer *tokens, bool as_prompt)
 {
-    struct detokenizer stream = {tokenizer, .keeps_special = as_prompt, .continues_text = !as_prompt};
+    struct detokenizer stream = {tokenizer, .keeps_special = as_prompt,
+                                 .continues_text = !as_prompt};
     struct buffer text = {0};
     buffer_printf(&text, "%s", "");
     for (size_t i = 0; i < BUFFER_COUNT(*tokens, uint32_t); i++) {
@@ -84,9 +85,9 @@ static void sow_byte_level(void)
              "");
 }
 
-#define DECODER                                                                                    \
+#define DECODER                                                                                      \
     "'decoder': {'type': 'Sequence', 'decoders': [{'type': 'Replace', 'pattern': {'String': '▁'}," \
-    "'content': ' '}, {'type': 'ByteFallback'}, {'type': 'Fuse'},"                                 \
+    "'content': ' '}, {'type': 'ByteFallback'}, {'type': 'Fuse'},"                                   \
     "{'type': 'Strip', 'content': ' ', 'start': 1, 'stop': 0}]}"
 
 static void sow(void)
@@ -102,8 +103,9 @@ static void sow(void)
              "{'bos_token': '<s>', 'extra_special_tokens': {'a': '<y>'}}\xff"
              "{'pad_token': {'content': '<x>'}}");
     sow_with(append_fallback_tokenizer,
-             DECODER ", 'pre_tokenizer': {'type': 'Split', 'behavior': 'MergedWithPrevious',"
-                     "'pattern': {'Regex': '[a-e\\\\-一-龥]+|\\\\d*?(?:x|\\\\x41)|[^\\\\s\\\\p{P}]'}}",
+             DECODER
+             ", 'pre_tokenizer': {'type': 'Split', 'behavior': 'MergedWithPrevious',"
+             "'pattern': {'Regex': '[a-e\\\\-一-龥]+|\\\\d*?(?:x|\\\\x41)|[^\\\\s\\\\p{P}]'}}",
              "");
     sow_with(append_fallback_tokenizer,
              "'pre_tokenizer': {'type': 'Metaspace', 'replacement': '▁', 'prepend_scheme': 'first',"
