@@ -49,6 +49,10 @@ kvf_status wire_next(const struct buffer *input, size_t *position, struct messag
     if (available - sizeof message->frame < body_bytes) {
         return KVF_PENDING;
     }
+    // No reply is pending, and whoever waited for it would wait for good.
+    if (message->frame.status == KVF_PENDING || message->frame.status > KVF_DEVICE_ERROR) {
+        message->frame.status = KVF_IO_ERROR;
+    }
     message->rest = start + sizeof message->frame;
     message->rest_bytes = body_bytes;
     *position += sizeof message->frame + body_bytes;

@@ -23,7 +23,7 @@ const void *message_take(struct message *message, size_t item_bytes, size_t coun
 const char *message_take_text(struct message *message);
 
 // Reads the message at `*position` of `input` and moves on. KVF_PENDING if it is not all there
-// yet, KVF_INVALID if this is no frame.
+// yet, KVF_INVALID if this is no frame. A status that no reply can have reads as KVF_IO_ERROR.
 kvf_status wire_next(const struct buffer *input, size_t *position, struct message *message);
 
 // Append the body between these two. `wire_begin` returns what `wire_end` needs.

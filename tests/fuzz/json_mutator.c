@@ -97,7 +97,7 @@ size_t mutate_json_part(uint8_t *bytes, size_t size, size_t capacity, unsigned s
     if (new_size > 0) {
         size_t start = (size_t)(part.bytes - bytes);
         memmove(bytes + start + text_bytes, part.bytes + part.size, size - start - part.size);
-        memcpy(bytes + start, text, text_bytes);
+        take_bytes(&(struct input){(uint8_t *)text, text_bytes}, bytes + start, text_bytes);
     }
     free(text);
     return new_size;

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "kvstore/wire.h"
 
-#define IN_PLACE_OF(real, name) __typeof__(real) name __asm__("__wrap_" #real)
+#define IN_PLACE_OF(real, name) __typeof__(real)(name) __asm__("__wrap_" #real)
 
 IN_PLACE_OF(transport_open, fake_open);
 IN_PLACE_OF(transport_close, fake_close);

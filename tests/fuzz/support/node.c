@@ -13,7 +13,7 @@
 #include "tests/fuzz/support/network.h"
 
 enum {
-    POOL_BYTES = 32 * PAGE_BYTES,
+    POOL_BYTES = 34 * PAGE_BYTES,
     MOST_ROUNDS = 10000, // of a store that keeps asking to be advanced at once
 };
 

@@ -83,9 +83,9 @@ void append_reserve(struct buffer *script, uint8_t chunk, uint64_t shard_bytes)
 {
     APPEND(script, struct reserve_request, {SAMPLE_GROUPS, TIMEOUT_MS, -1, false}, sample_shape,
            sample_origin, 0, 0);
-    for (uint16_t group = 0; group < SAMPLE_GROUPS; group++) {
-        APPEND(script, struct reserve_run, sample_run(chunk, group), sample_key(chunk - 1),
-               shard_bytes);
+    for (unsigned group = 0; group < SAMPLE_GROUPS; group++) {
+        APPEND(script, struct reserve_run, sample_run(chunk, (uint16_t)group),
+               sample_key(chunk - 1), shard_bytes);
     }
     buffer_append(script, "{}", sizeof "{}");
 }

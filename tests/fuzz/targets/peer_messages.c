@@ -125,7 +125,7 @@ static void add_grant(struct buffer *script)
            600 * 1000);
     kvf_digest parents[SAMPLE_GROUPS] = {sample_key(0), sample_key(0)};
     BUFFER_PUSH(script, parents);
-    for (uint16_t i = 0; i < SAMPLE_GROUPS * SAMPLE_HEADS; i++) {
+    for (uint16_t i = 0, count = SAMPLE_GROUPS * SAMPLE_HEADS; i < count; i++) {
         APPEND(script, struct fetched_piece, (i + 1) * PAGE_BYTES, PAGE_BYTES, i / SAMPLE_HEADS,
                i % SAMPLE_HEADS, 0, SAMPLE_LAYERS, 0, SAMPLE_LAYERS);
     }
@@ -208,8 +208,12 @@ static void sow_spare(void)
     add_hello(&script, CLIENT_SENDS);
     add_cue(&script, PEER_ANSWERS, MESSAGE_STATUS, 0);
     APPEND(&script, struct peer_status, {0, 0}, {GIB, 0}, 0, true);
-    add_store(&script, 1, 3 * PAGE_BYTES);
+    add_store(&script, 7, 4 * PAGE_BYTES);
     add_store(&script, 5, 4 * PAGE_BYTES);
+    add_cue(&script, PEER_ANSWERS, MESSAGE_OFFER, 0);
+    add_store(&script, 1, PAGE_BYTES);
+    add_cue(&script, CLIENT_SENDS, MESSAGE_FETCH, 2);
+    append_fetch(&script, 1);
     add_cue(&script, TIME_PASSES, 0, 10);
     add_cue(&script, PEER_ASKS, MESSAGE_SUSPECT, 0);
     APPEND(&script, kvf_digest, {6});

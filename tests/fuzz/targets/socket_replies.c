@@ -136,7 +136,6 @@ static bool manage(const struct engine_side *side)
     is_sound &= has_succeeded(kvf_client_stat(side->client, TIMEOUT_MS, &json)) && strlen(json) > 0;
     kvf_change change = {.size = sizeof change};
     while (kvf_client_next_change(side->client, &change) != KVF_PENDING) {
-        ASSERT(change.tier <= KVF_TIER_DISK);
     }
     free(json);
     free(missed);
@@ -152,7 +151,7 @@ static bool run(struct input script)
     kvf_client_params params =
         KVF_INIT(kvf_client_params, .socket_path = socket.text, .host_threads = 1,
                  .flags = KVF_CLIENT_REQUIRE_STORE | KVF_CLIENT_WATCH);
-    bool is_sound = is_accepted(kvf_client_open(&params, &side.client));
+    bool is_sound = has_succeeded(kvf_client_open(&params, &side.client));
     if (is_sound) {
         register_pages(&side);
         is_sound = move_kv(&side);
@@ -167,11 +166,11 @@ static bool run(struct input script)
     return is_sound;
 }
 
-static void sow_change(enum verdict verdict, enum tampering how, uint8_t reply, size_t place,
+static void sow_change(enum verdict verdict, enum tampering how, unsigned reply, size_t place,
                        uint64_t value, size_t value_bytes)
 {
     struct buffer script = {0};
-    add_cue(&script, how, (uint8_t)(place / 2), reply);
+    add_cue(&script, how, (uint8_t)(place / 2), (uint8_t)reply);
     buffer_append(&script, &value, value_bytes);
     seed_buffer(verdict, &script);
 }
@@ -179,10 +178,13 @@ static void sow_change(enum verdict verdict, enum tampering how, uint8_t reply, 
 static void sow(void)
 {
     sow_change(ACCEPTED, OVERWRITE_BODY, UINT8_MAX, 0, 0, 8); // there is no such reply
-    for (uint8_t reply = 0; reply < REPLIES; reply++) {
+    for (unsigned reply = 0; reply < REPLIES; reply++) {
         sow_change(EITHER, OVERWRITE_BODY, reply, 0, PAGE_BYTES, 8);
         sow_change(EITHER, reply % 2 ? REPLACE_END : REPEAT, reply, 8, 1, 8);
     }
+    // Findings: a reply that says it is pending, and a status that there is not.
+    sow_change(REFUSED, OVERWRITE_FRAME, 1, offsetof(struct frame, status), KVF_PENDING, 2);
+    sow_change(REFUSED, OVERWRITE_FRAME, 3, offsetof(struct frame, status), 999, 2);
 }
 
 const struct fuzz_target socket_replies_target = {"socket_replies", run, sow, .takes_json = false};

@@ -43,10 +43,10 @@ static void sow(void)
          "{{ say(m) if loop.last else n // 2 * x }}{% else %}none{% endfor %}"
          "{{ tools | map(attribute='function') | list | tojson(indent=2) }}{# done #}",
          variables, "{'bos_token': {'content': '<s>'}, 'extra_special_tokens': {'a': 'b'}}");
-    SEED(ACCEPTED, "", variables,
-         "{'chat_template': [{'name': 'default', 'template': '{{ eos_token }}'},"
-         "{'name': 'tool_use', 'template': '<tool_call>{{ tools }}'}], 'pad_token': null}",
-         "{'eos_token': '</s>'}");
+    const char *config =
+        "{'chat_template': [{'name': 'default', 'template': '{{ eos_token }}'},"
+        "{'name': 'tool_use', 'template': '<tool_call>{{ tools }}'}], 'pad_token': null}";
+    SEED(ACCEPTED, "", variables, config, "{'eos_token': '</s>'}");
     SEED(ACCEPTED, "", variables, "", "", "{'chat_template': {'default': '{{ n | abs }}'}}");
     SEED(REFUSED, "{{ raise_exception('no ' ~ n) }}", variables);
     SEED(REFUSED, "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", variables);
