@@ -21,7 +21,9 @@ set_target_properties(kvferry PROPERTIES SOVERSION 0) # a wheel cannot hold the 
 target_include_directories(kvferry INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 install(TARGETS kvferry EXPORT kvferry LIBRARY DESTINATION ${home})
 install(TARGETS kvferry_command ${modules} LIBRARY DESTINATION ${home} RUNTIME DESTINATION ${home})
+set(CPACK_COMPONENTS_ALL main) # or cpack would pass over the settings of a lone component
 if(cuda_modules)
+  list(APPEND CPACK_COMPONENTS_ALL cuda)
   install(TARGETS ${cuda_modules} LIBRARY DESTINATION ${home} COMPONENT cuda)
 endif()
 

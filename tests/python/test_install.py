@@ -43,8 +43,8 @@ def test_the_example_builds_with_pkg_config_and_with_cmake(prefix, folder):
 
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="this is not Debian")
 def test_the_debian_package_does_the_main_job(folder):
-    settings = ["-D", "CPACK_COMPONENTS_ALL=main", "-B", folder]
-    call("cpack", "--config", BUILD / "CPackConfig.cmake", *settings, cwd=folder)
+    call("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", folder, cwd=folder)
+    assert len(list(folder.glob("kvferry-cuda_*.deb"))) == (BUILD / "libkvferry_cuda.so").exists()
     (package,) = folder.glob("kvferry_*.deb")
     needs = call("dpkg-deb", "--field", package, "Depends", cwd=folder)
     assert "liblmdb0" in needs
