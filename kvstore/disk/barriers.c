@@ -17,6 +17,7 @@ struct barrier {
     struct session *session;
     struct frame request;
     uint64_t result;
+    uint64_t seen_write_errors; // by its session when it began: flushes that overlap must all tell
     enum barrier_stage stage;
     uint64_t stage_started_ns;
     uint64_t commits[MAX_DRIVES]; // how many each drive must have done
@@ -43,6 +44,7 @@ void barrier_start(struct store *store, struct session *session, struct frame re
     *barrier = (struct barrier){.session = session,
                                 .request = request,
                                 .result = result,
+                                .seen_write_errors = session->seen_write_errors,
                                 .stage_started_ns = clock_now_ns()};
     if (request.type == MESSAGE_PURGE) {
         await_commits(&store->disk, barrier);
@@ -95,15 +97,25 @@ static kvf_status purge_outcome(const struct disk_tier *disk)
     return status;
 }
 
+// Until such a write ends, if it ever does, its chunk cannot go to another drive.
+static bool has_stranded_write(const struct disk_tier *disk)
+{
+    bool found = false;
+    for (uint32_t i = 0; i < disk->drive_count; i++) {
+        found |= disk->drives[i].failed && disk->drives[i].writing_bytes > 0;
+    }
+    return found;
+}
+
 static kvf_status outcome(const struct disk_tier *disk, const struct barrier *barrier)
 {
     if (barrier->request.type == MESSAGE_PURGE) {
         return purge_outcome(disk);
     }
     bool has_live_drive = disk->drive_count == 0 || disk_has_live_drive(disk);
-    bool lost_writes = disk->write_errors != barrier->session->seen_write_errors;
+    bool lost_writes = disk->write_errors != barrier->seen_write_errors;
     barrier->session->seen_write_errors = disk->write_errors;
-    if (lost_writes || !has_live_drive) {
+    if (lost_writes || has_stranded_write(disk) || !has_live_drive) {
         return FAIL(KVF_IO_ERROR, "some chunks did not reach the disk: see the store's log");
     }
     return KVF_OK;

@@ -129,6 +129,9 @@ static void fail_drive(struct store *store, struct drive *drive, const char *cau
               "serves on. Mend it and restart the store",
               drive->directory.path.text, cause);
     drive->failed = true;
+    // A flush waits for it no longer, and the commit of a silent drive may never end and say so.
+    store->disk.write_errors +=
+        drive->changes.size > 0 || drive->commits_started > drive->commits_done;
     drive_io_cancel(drive->io);
     for (uint32_t id = 1; id < store->index.chunks.next_unused; id++) {
         struct chunk *chunk = index_chunk(&store->index, id);

@@ -45,8 +45,8 @@ struct disk_tier {
     uint64_t read_limit_bytes; // a second, or 0
     TAILQ_HEAD(, chunk) queue; // chunks with shards that only RAM has, oldest first
     uint64_t queued_count;
-    uint64_t write_due_ns;    // when the first of them has waited long enough for its other ranks
-    TAILQ_HEAD(, job) writes; // in flight, oldest first
+    uint64_t write_due_ns;       // when to try the first of them, which waits for ranks or memory
+    TAILQ_HEAD(, job) writes;    // in flight, oldest first
     double allowed_bytes_per_ns; // 0 without a limit
     double allowance_bytes;
     uint64_t allowance_ns; // when that was reckoned

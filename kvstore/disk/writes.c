@@ -4,6 +4,7 @@
 
 // A chunk that is not whole waits this long for its other ranks, to be written as one run.
 #define GATHER_NS (100 * NS_PER_MS)
+#define MEMORY_PAUSE_NS (100 * NS_PER_MS)
 #define MAX_WRITING_BYTES (64 * MIB)
 
 enum {
@@ -132,21 +133,25 @@ static bool take_room(struct store *store, struct drive *drive, struct chunk *ch
     return true;
 }
 
-static void submit_run(struct store *store, struct chunk *chunk, struct shard **run,
+// False for lack of memory.
+static bool submit_run(struct store *store, struct chunk *chunk, struct shard **run,
                        uint32_t length)
 {
     if (length > 0 && !disk_submit(store, JOB_WRITE, chunk, run, length)) {
         for (uint32_t i = 0; i < length; i++) {
             residency_free(store, chunk, run[i], TIER_DISK);
         }
+        return false;
     }
+    return true;
 }
 
-static bool write_to(struct store *store, struct drive *drive, struct chunk *chunk)
+static kvf_status write_to(struct store *store, struct drive *drive, struct chunk *chunk)
 {
     struct shard *run[MAX_RECORD_SHARDS];
     uint32_t length = 0;
     bool fits = true;
+    bool has_memory = true;
     FOR_EACH_SHARD(shard, &store->index, chunk) {
         if (!needs_writing(shard)) {
             continue;
@@ -157,20 +162,21 @@ static bool write_to(struct store *store, struct drive *drive, struct chunk *chu
         }
         if (length == COUNT_OF(run) ||
             (length > 0 && !disk_shard_follows(run[length - 1], shard))) {
-            submit_run(store, chunk, run, length);
+            has_memory &= submit_run(store, chunk, run, length);
             length = 0;
         }
         run[length++] = shard;
     }
-    submit_run(store, chunk, run, length);
-    return fits;
+    has_memory &= submit_run(store, chunk, run, length);
+    return !has_memory ? KVF_NO_MEMORY : fits ? KVF_OK : KVF_BUSY;
 }
 
-static bool write_chunk(struct store *store, struct chunk *chunk, const struct chunk *parent)
+// KVF_BUSY if the disk has no place for it.
+static kvf_status write_chunk(struct store *store, struct chunk *chunk, const struct chunk *parent)
 {
     uint64_t pages = unwritten_pages(store, chunk);
     if (pages == 0) {
-        return true;
+        return KVF_OK;
     }
     // After a restart it would be of no use without the parent, for which the disk had no room.
     // A copy is different: another node keeps it.
@@ -179,12 +185,12 @@ static bool write_chunk(struct store *store, struct chunk *chunk, const struct c
     if ((parent_was_left_out && chunk->space->full_groups != 0) ||
         !disk_has_live_drive(&store->disk) ||
         pages * PAGE_BYTES > store->disk.drives[0].directory.data_bytes) {
-        return false;
+        return KVF_BUSY;
     }
     struct drive *drive = NULL;
     while (!(drive = drive_with_room(store, chunk, pages))) {
         if (!residency_evict(store, TIER_DISK)) {
-            return false;
+            return KVF_BUSY;
         }
     }
     return write_to(store, drive, chunk);
@@ -236,11 +242,16 @@ void disk_start_writes(struct store *store, uint64_t now_ns)
         residency_pin(store, parent);
         chunk->was_declined = !disk_admits(store, chunk, is_full(store, chunk), now_ns);
         store->counters.declined_chunks += chunk->was_declined;
-        bool is_settled = chunk->was_declined || write_chunk(store, chunk, parent);
+        kvf_status status = chunk->was_declined ? KVF_OK : write_chunk(store, chunk, parent);
         // Chunks that are being written will be candidates for eviction when they are done.
-        bool tries_again = !is_settled && writing_bytes(disk) > 0;
+        bool tries_again = status == KVF_BUSY && writing_bytes(disk) > 0;
+        // A flush takes what has left the queue for written.
+        if (status == KVF_NO_MEMORY) {
+            tries_again = true;
+            disk->write_due_ns = now_ns + MEMORY_PAUSE_NS;
+        }
         if (!tries_again) {
-            store->counters.unwritten_chunks += !is_settled;
+            store->counters.unwritten_chunks += status != KVF_OK;
             disk_dequeue(disk, chunk);
         }
         residency_unpin(store, chunk);
