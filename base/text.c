@@ -76,7 +76,7 @@ kvf_status parse_size(const char *text, uint64_t *bytes)
     if (scale == 0) {
         return FAIL(KVF_INVALID, "'%s' is not a size: write it like 512MiB, 8G or 1.5TB", text);
     }
-    if (value * scale >= (long double)INT64_MAX) {
+    if (!(value * scale < (long double)INT64_MAX)) { // thousands of digits give no number at all
         return FAIL(KVF_INVALID, "'%s' is too large a size", text);
     }
     *bytes = (uint64_t)(value * scale + 0.5L);

@@ -102,8 +102,20 @@ static bool run(struct input input)
     return suits_store || suits_serve;
 }
 
+// Its digits and their divisor both overflow.
+static void sow_endless_size(void)
+{
+    struct buffer seed = {0};
+    append_quoted(&seed, "\xff--socket=s\xff--disk-writes-per-day=1.");
+    for (int i = 0; i < 5000; i++) {
+        append_quoted(&seed, "1");
+    }
+    seed_buffer(REFUSED, &seed);
+}
+
 static void sow(void)
 {
+    sow_endless_size();
     SEED(ACCEPTED, "", "--socket", "s", "--ram=1.5 MiB", "--disk", "a", "--disk", "b",
          "--disk-size", "8GB", "--disk-read-limit", "1.5t", "--quota", "acme=30%", "--eviction",
          "lru", "--compression=on", "--no-io-uring", "--stall-timeout-ms", "100", "--log-level",

@@ -204,6 +204,7 @@ static void sow(void)
         "'kvferry_early': true}}",
         "<tool_call>{'name': 'f'}</tool_call> <tool_call>{'arguments': {}, 'name': 'g'}");
     SEED(ACCEPTED, "{'prompt': [3, 4], 'return_token_ids': true}", "a", "bare");
+    SEED(REFUSED, "{'model': 'another', 'prompt': 'a'}");
     SEED(ACCEPTED, "{'tokens': [0, 207, 181, 5]}");
     SEED(ACCEPTED, "{'prompt': 'a', 'add_special_tokens': false}");
     SEED(REFUSED, "{'prompt': 'ab', 'max_tokens': 2000, 'kv_transfer_params': {'other': 1}}");
