@@ -1,9 +1,12 @@
 // What a store, and `kvferry check`, make of a damaged index or purge log. The fuzz target of the
 // same name tries far more kinds of damage, without a store.
+#include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "kvstore/disk/check.h"
@@ -45,7 +48,7 @@ static void zero_page(size_t page)
     put_back(&image, "index");
 }
 
-// Each that has a run of the text's last chunk.
+// Every page with a run of the text's last chunk.
 static void zero_pages_naming(const struct text *named)
 {
     static struct image image;
@@ -147,6 +150,35 @@ static void check_rebuilds_only_when_told(void **state)
     start();
     assert_int_equal(count_in_log("damaged"), 0);
     assert_int_equal(restore_text(rank, text), LENGTH);
+}
+
+static void an_index_that_cannot_be_read_starts_the_drive_empty(void **state)
+{
+    store_texts();
+    stop_store();
+    snprintf(world.faults->only_path, sizeof world.faults->only_path, "/index");
+    world.faults->read_error = EIO;
+    start();
+    world.faults->read_error = 0;
+    assert_int_equal(count_in_log("cannot be read. The drive starts empty"), 1);
+    assert_drive_works();
+}
+
+static void with_no_room_to_rebuild_the_drive_starts_empty(void **state)
+{
+    store_texts();
+    stop_store();
+    zero_pages_naming(text_about(TEXTS - 1));
+    struct rlimit usual;
+    assert_int_equal(getrlimit(RLIMIT_FSIZE, &usual), 0);
+    signal(SIGXFSZ, SIG_IGN);
+    assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){6 * PAGE_BYTES, usual.rlim_max}), 0);
+    kvf_status status = check_drive(true);
+    assert_int_equal(setrlimit(RLIMIT_FSIZE, &usual), 0);
+    assert_ok(status);
+    start();
+    assert_int_equal(held_tokens(text), 0);
+    assert_drive_works();
 }
 
 // Without its last commit the index has the runs, and not the rule.
@@ -333,6 +365,8 @@ int main(int count, char **arguments)
         DRIVE_TEST(an_index_cut_short_is_named_and_mended),
         DRIVE_TEST(a_zeroed_page_costs_only_its_own_records),
         DRIVE_TEST(check_rebuilds_only_when_told),
+        DRIVE_TEST(an_index_that_cannot_be_read_starts_the_drive_empty),
+        DRIVE_TEST(with_no_room_to_rebuild_the_drive_starts_empty),
         DRIVE_TEST(a_purge_outlives_the_commit_that_held_it),
         DRIVE_TEST(a_purge_outlives_an_index_that_is_put_back),
         DRIVE_TEST(a_drive_that_was_away_learns_of_a_purge_from_one_without_an_index),
