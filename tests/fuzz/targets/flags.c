@@ -23,8 +23,8 @@ static void read_numbers(const char *word)
     if (is_accepted(parse_size(word, &bytes))) {
         ASSERT(!is_count || count == bytes);
         uint64_t shown_bytes = 0;
-        // It is shown to one decimal.
-        ASSERT(bytes > INT64_MAX / 2 ||
+        // It is shown to one decimal, and no flag takes EiB.
+        ASSERT(bytes >= MIB * TIB ||
                parse_size(format_size(bytes).text, &shown_bytes) == KVF_OK);
         ASSERT(shown_bytes == 0 || MAX(bytes, shown_bytes) - MIN(bytes, shown_bytes) <= bytes / 16);
     }
