@@ -153,6 +153,19 @@ static kvf_status read_windows(const json_t *json, enum windows windows, struct 
     return KVF_OK;
 }
 
+// A factor can be in range and still overflow what is made of it, and every logit would be NaN.
+static kvf_status check_ropes(const struct config *config)
+{
+    bool is_finite = isfinite(config->score_scale);
+    for (uint32_t i = 0; i < config->rope_count; i++) {
+        is_finite &= isfinite(config->ropes[i].scale) != 0;
+        for (uint32_t pair = 0; pair < config->rope_dim / 2; pair++) {
+            is_finite &= isfinite(config->ropes[i].frequencies[pair]) != 0;
+        }
+    }
+    return is_finite ? KVF_OK : FAIL(KVF_CORRUPT, "a factor of RoPE's scaling is out of range");
+}
+
 static kvf_status read_attention(const json_t *json, const struct family *family,
                                  struct config *config)
 {
@@ -169,6 +182,7 @@ static kvf_status read_attention(const json_t *json, const struct family *family
     }
     float gain = family->has_latents ? config->ropes->latent_score_gain : 1;
     config->score_scale = gain / sqrtf((float)scored_dim);
+    TRY(check_ropes(config));
     if (family->reads_attention_bias) {
         TRY(setting_switch(json, "attention_bias", &config->has_output_bias));
     }

@@ -92,6 +92,9 @@ static void sow(void)
                    "'num_experts_per_tok': 2, 'topk_group': 1, 'moe_intermediate_size': 32,"
                    "'routed_scaling_factor': 2.5, 'norm_topk_prob': true, 'rope_scaling':"
                    "{'type': 'yarn', 'factor': 40, 'mscale_all_dim': 1}}");
+    // A finding: its frequencies overflow.
+    SEED(REFUSED,
+         "{" SIZES "'model_type': 'llama', 'rope_scaling': {'type': 'linear', 'factor': 1e-40}}");
     SEED(REFUSED, "{'model_type': 'qwen2', 'quantization_config': {'quant_method': 'awq'}}");
     SEED(REFUSED, "{'limit': [0, Infinity, -Infinity, NaN], 'most': 1000000000000000000000000}");
 }

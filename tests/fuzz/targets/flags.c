@@ -24,8 +24,7 @@ static void read_numbers(const char *word)
         ASSERT(!is_count || count == bytes);
         uint64_t shown_bytes = 0;
         // It is shown to one decimal, and no flag takes EiB.
-        ASSERT(bytes >= MIB * TIB ||
-               parse_size(format_size(bytes).text, &shown_bytes) == KVF_OK);
+        ASSERT(bytes >= MIB * TIB || parse_size(format_size(bytes).text, &shown_bytes) == KVF_OK);
         ASSERT(shown_bytes == 0 || MAX(bytes, shown_bytes) - MIN(bytes, shown_bytes) <= bytes / 16);
     }
 }
