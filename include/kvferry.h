@@ -227,7 +227,8 @@ KVF_API kvf_status kvf_client_wait_ready(kvf_client *client, uint32_t timeout_ms
 
 /*
  * Waits until what was stored before the call is durable on disk, if there is a disk tier. The disk
- * may decline chunks that were stored without KVF_TRANSFER_WAIT_FOR_ROOM.
+ * may decline chunks that were stored without KVF_TRANSFER_WAIT_FOR_ROOM. As with fsync, a client
+ * hears of a failed write once.
  */
 KVF_API kvf_status kvf_client_flush(kvf_client *client, uint32_t timeout_ms);
 

@@ -29,6 +29,9 @@ if(KVFERRY_SANITIZE)
 else()
   add_test(NAME simulation COMMAND simulate --seeds 1-100)
   add_test(NAME simulation_replay COMMAND simulate --seeds 101-115 --twice)
+  # These reach what few do: flushes that overlap a failed write, and a drive that falls silent.
+  add_test(NAME simulation_two_flushes COMMAND simulate --seeds 2403)
+  add_test(NAME simulation_silent_drive COMMAND simulate --seeds 2000)
   # A world of one engine and one drive, with a flush and a restart.
   add_test(NAME simulation_each_call COMMAND simulate --seeds 17 --requests 5 --fail-each-call)
 endif()
