@@ -50,8 +50,9 @@ void cache_lay_out(struct cache *cache, const struct config *config, uint32_t bl
     }
     uint32_t most_levels = config->layer_count + (config->layer_count - full_count) / PADDING_SHARE;
     uint32_t depth = config->layer_count;
-    while ((full_count % depth != 0 || deal(cache, config, depth) * depth > most_levels) &&
-           depth > 1 && deal(cache, config, depth - 1) <= MAX_BLOCK_TABLES) {
+    while (depth > 1 &&
+           (full_count % depth != 0 || deal(cache, config, depth) * depth > most_levels) &&
+           deal(cache, config, depth - 1) <= MAX_BLOCK_TABLES) {
         depth--;
     }
     deal(cache, config, depth);
