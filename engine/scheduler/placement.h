@@ -62,6 +62,10 @@ uint32_t sequence_count_used(struct sequence *sequence, const struct block_pool 
 // Whether it has blocks that could be shared, and the pool holds them all.
 bool sequence_is_in_pool(struct sequence *sequence, const struct block_pool *pool);
 
+// Whether it is worth looking again for a prefix. With only sliding tables that goes through the
+// whole prompt, which every step cannot afford.
+bool sequence_may_be_overtaken(struct sequence *sequence, const struct block_pool *pool);
+
 // Moves on over the blocks that the pool holds already.
 void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool);
 

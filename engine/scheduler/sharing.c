@@ -79,6 +79,15 @@ bool sequence_is_in_pool(struct sequence *sequence, const struct block_pool *poo
     return count > 0 && sequence_find_prefix(sequence, pool) == count;
 }
 
+bool sequence_may_be_overtaken(struct sequence *sequence, const struct block_pool *pool)
+{
+    uint32_t next = sequence->planned_count / sequence->shape->block_tokens;
+    uint32_t end = count_shareable(sequence);
+    return next < end && (shape_has_full_tables(sequence->shape) ||
+                          find_shared(sequence, pool, 0, next) != KVF_NO_BLOCK ||
+                          find_shared(sequence, pool, 0, end - 1) != KVF_NO_BLOCK);
+}
+
 void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool)
 {
     const struct cache_shape *shape = sequence->shape;

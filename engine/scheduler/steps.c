@@ -105,7 +105,9 @@ static void plan_prefill(struct scheduler *scheduler, struct schedule *step,
         sequence->planned_count = coming->end_token;
         coming->stage = COMING_NONE;
     }
-    sequence_share_prefix(sequence, &scheduler->pool);
+    if (sequence_may_be_overtaken(sequence, &scheduler->pool)) {
+        sequence_share_prefix(sequence, &scheduler->pool);
+    }
     uint32_t wanted = rows_wanted(sequence);
     uint32_t allowed =
         coming->stage == COMING_NONE ? wanted : coming->first_token - sequence->planned_count;

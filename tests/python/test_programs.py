@@ -15,6 +15,7 @@ from kvferry import (
     bench_caches,
     bench_compression,
     bench_perplexity,
+    bench_scale,
     bench_serve,
     bench_transformers,
 )
@@ -131,3 +132,13 @@ def test_the_engines_perplexity_is_that_of_transformers(folder, monkeypatch, cap
     loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss
     assert result["auto"] == pytest.approx(loss.exp().item(), rel=1e-3)
     assert result["ratio"] != 1
+
+
+def test_the_benchmark_of_scale_runs_each_job_at_two_sizes(monkeypatch, capfd):
+    monkeypatch.setattr("sys.argv", ["bench", "--shrink", "128", "--runs", "1", "--json"])
+    bench_scale.main()
+    result = json.loads(capfd.readouterr().out)
+    assert tuple(result) == bench_scale.SUITES
+    for job in result.values():
+        assert job["tenfold"]["size"] == 10 * job["usual"]["size"]
+        assert job["tenfold"]["seconds"] > 0

@@ -87,10 +87,11 @@ def keep_busy(url, stop, chance):
 
 
 def footprint(process):
-    """Its own memory in KiB, which leaves out the RAM tier, and its descriptors."""
+    """Its own memory in KiB, which leaves out the RAM tier; its descriptors; what it has mapped."""
     home = Path(f"/proc/{process.pid}")
     status = dict(line.split(":") for line in (home / "status").read_text().splitlines())
-    return int(status["RssAnon"].split()[0]), len(list((home / "fd").iterdir()))
+    touched, mapped = (int(status[name].split()[0]) for name in ("RssAnon", "VmData"))
+    return touched, len(list((home / "fd").iterdir())), mapped
 
 
 def growth(samples):
@@ -99,7 +100,7 @@ def growth(samples):
     early, late = samples[quarter : 2 * quarter], samples[-quarter:]
     return {
         name: [statistics.median(sample[i] for sample in part) for part in (early, late)]
-        for i, name in enumerate(("kib", "descriptors"))
+        for i, name in enumerate(("kib", "descriptors", "mapped_kib"))
     }
 
 
