@@ -152,7 +152,7 @@ static void complete_step(struct toy *toy)
                           toy_random(toy, PERCENT) < toy->loss_percent;
     const struct toy_step *previous = &toy->steps[toy->completed_count % 2];
     uint32_t tokens[TOY_MAX_JOBS][TOY_MAX_TOKENS];
-    bool are_void[TOY_MAX_JOBS];
+    bool are_void[TOY_MAX_JOBS] = {false};
     for (uint32_t i = 0; i < schedule->work_count; i++) {
         const struct sequence *sequence = step->works[i].sequence;
         are_void[i] = (sequence == schedule->overlapping && loaded_end == 0) ||
