@@ -29,6 +29,9 @@ endif()
 if(KVFERRY_SANITIZE)
   list(APPEND c_flags -fsanitize=${KVFERRY_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -g1)
+  if(KVFERRY_SANITIZE MATCHES address)
+    list(APPEND c_flags -O1) # which compiles much faster
+  endif()
   add_link_options(-fsanitize=${KVFERRY_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")

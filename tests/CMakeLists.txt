@@ -57,6 +57,16 @@ target_sources(test_route_choice PRIVATE ${PROJECT_SOURCE_DIR}/tools/route/choos
 target_sources(test_transport PRIVATE support/transport_rig.c support/sanitizers.c)
 target_sources(test_transport_handshake PRIVATE support/transport_rig.c support/sanitizers.c)
 
+# So that a build for TSan can leave the others out.
+add_custom_target(threaded_tests)
+get_directory_property(all_tests TESTS)
+foreach(name ${all_tests})
+  get_test_property(${name} LABELS labels)
+  if(threaded IN_LIST labels)
+    add_dependencies(threaded_tests test_${name})
+  endif()
+endforeach()
+
 # Never linked: this gives the linter its flags. tests/python/test_install.py builds and runs it.
 add_library(example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/roundtrip.c)
 

@@ -9,6 +9,13 @@ enum {
     MAX_STAGES = 3,
 };
 
+// Sizes go up by this factor. Every pair has the same threads, and TSan makes each slow.
+#ifdef __SANITIZE_THREAD__
+#define RANKS_FACTOR 8
+#else
+#define RANKS_FACTOR 2
+#endif
+
 struct side {
     uint32_t rank_count;
     uint32_t block_tokens;
@@ -101,8 +108,8 @@ static void every_pair_of_tp_sizes(void **state)
     start_nodes(2, FLAGS("--transport", *state));
     for (size_t i = 0; i < COUNT_OF(head_counts); i++) {
         struct model *model = model_with_heads(head_counts[i]);
-        for (uint32_t from = 1; from <= MAX_RANKS; from *= 2) {
-            for (uint32_t to = 1; to <= MAX_RANKS; to *= 2) {
+        for (uint32_t from = 1; from <= MAX_RANKS; from *= RANKS_FACTOR) {
+            for (uint32_t to = 1; to <= MAX_RANKS; to *= RANKS_FACTOR) {
                 check_sides(model, (struct side){.rank_count = from},
                             (struct side){.rank_count = to});
             }

@@ -14,7 +14,11 @@
 
 enum {
     LENGTH = 500,
-    KILLS = 50
+#ifdef __SANITIZE_THREAD__
+    KILLS = 10, // each start is slow there
+#else
+    KILLS = 50,
+#endif
 };
 
 static struct model *model;

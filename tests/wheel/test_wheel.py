@@ -1,6 +1,5 @@
 """The wheel of `./run package wheel`, and pip's own build from git, each in a new environment."""
 
-import os
 import re
 import sys
 from pathlib import Path
@@ -22,8 +21,7 @@ def test_it_does_the_main_job(source, tmp_path):
     (wheel,) = ROOT.glob("dist/*.whl")
     call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     wanted = wheel if source == "wheel" else f"git+file://{ROOT}"
-    settings = {"CMAKE_ARGS": os.environ.get("CMAKE_ARGS", "")}
-    call("venv/bin/pip", "install", wanted, cwd=tmp_path, **settings)
+    call("venv/bin/pip", "install", wanted, cwd=tmp_path, CMAKE_ARGS="-DKVFERRY_CUDA=OFF")
     assert_serves_from_disk_after_a_restart(tmp_path / "venv/bin/kvferry", tmp_path)
     assert call("venv/bin/python", "-c", USE_THE_LIBRARY, cwd=tmp_path) == f"{8 << 20}\n"
     if source == "wheel":
