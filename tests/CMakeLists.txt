@@ -59,6 +59,7 @@ target_sources(test_transport_handshake PRIVATE support/transport_rig.c support/
 
 # So that a build for TSan can leave the others out.
 add_custom_target(threaded_tests)
+add_dependencies(threaded_tests ${modules})
 get_directory_property(all_tests TESTS)
 foreach(name ${all_tests})
   get_test_property(${name} LABELS labels)
