@@ -6,6 +6,7 @@ import torch
 
 import kvferry
 from models import SMOLLM2, hub_file
+from serving import save_model
 from store_fixtures import folder as folder
 from store_fixtures import store as store
 from store_fixtures import two_nodes as two_nodes
@@ -33,6 +34,13 @@ def device(request):
 def smollm2():
     hub_file(SMOLLM2, "model.safetensors")
     return SMOLLM2
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    model = tmp_path_factory.mktemp("model")
+    save_model(model)
+    return model
 
 
 @pytest.fixture

@@ -23,13 +23,6 @@ HANDOFF = "0123456789abcdef"
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_model(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
 def alone(checkpoint):
     with Server(checkpoint, "--no-tokenizer", "--no-store") as server:
         yield server

@@ -20,13 +20,6 @@ PROMPT = make_ids(37 * 16 + 1)[0].tolist()
 HIT = len(PROMPT) - 1
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_model(folder)
-    return folder
-
-
 def serve(checkpoint, device, *flags):
     return Server(checkpoint, "--device", device, "--no-tokenizer", "--kv-blocks", BLOCKS, *flags)
 

@@ -18,13 +18,6 @@ SMALL = ["--kv-blocks", 32]
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_model(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
 def roomy(checkpoint):
     with Server(checkpoint, "--no-tokenizer", "--no-store") as server:
         yield server

@@ -21,13 +21,6 @@ BIASES = {"attention_bias": True, "mlp_bias": True}
 EIGHT_HEADS = {"num_attention_heads": 8, "head_dim": 64}
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_model(folder)
-    return folder
-
-
 def serve(folder, tp, *flags, device="cpu"):
     ranks = ["--tp", tp, "--share-gpus", "--max-num-seqs", 8, "--kv-blocks", 128]
     return Server(folder, "--device", device, "--no-tokenizer", *ranks, *flags)
