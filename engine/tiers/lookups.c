@@ -13,17 +13,20 @@ static uint32_t first_to_load(const struct transfer *transfer, uint32_t first_fa
     if (transfer->loads_all || far_end <= first_far) {
         return first_far;
     }
-    // The store vouches for windows only at the match's end, so with those it is all or nothing.
+    // The store vouches for windows only at the match's end, so with those it is all or nothing:
+    // to pass over the far tokens is to compute the ones in RAM too.
     const struct cache_shape *shape = transfer->sequence->shape;
-    uint32_t multiple = shape_has_windows(shape) ? match->tokens : shape->chunk_tokens;
+    bool is_whole = shape_has_windows(shape);
+    uint32_t multiple = is_whole ? match->tokens : shape->chunk_tokens;
     struct far_tokens far = {
-        .first_token = first_far,
+        .first_token = is_whole ? transfer->move.first_token : first_far,
         .end_token = MIN((uint32_t)round_up(far_end, multiple), match->tokens),
         .multiple = multiple,
         .fetch_ns = match->fetch_ms * NS_PER_MS / far_count * (far_end - first_far),
         .device_is_idle = transfer->device_was_idle,
     };
-    return costs_first_to_load(&transfer->costs, far);
+    uint32_t split = costs_first_to_load(&transfer->costs, far);
+    return MAX(split, first_far);
 }
 
 // A tier that is passed over would never be measured again.
@@ -35,7 +38,7 @@ static void keep_measuring(const struct tiers *tiers, const struct transfer *tra
     kvf_prefetch(tiers->own.client, transfer->entry->prompt, &last_chunk);
 }
 
-static void choose_load(struct transfer *transfer)
+void lookups_choose_load(struct transfer *transfer)
 {
     const kvf_match *match = &transfer->match;
     struct move *move = &transfer->move;
@@ -73,7 +76,7 @@ static kvf_status look_up_and_load(struct tiers *tiers, struct transfer *transfe
     if (transfer->match.tokens < first + least_gain) {
         return KVF_OK;
     }
-    choose_load(transfer);
+    lookups_choose_load(transfer);
     if (transfer->move.first_token == transfer->move.end_token) {
         keep_measuring(tiers, transfer);
         return KVF_OK;

@@ -91,6 +91,9 @@ void tiers_note_failure(struct tiers *tiers, uint64_t *count, const char *what, 
 
 void *lookups_run(void *tiers);
 
+// Sets a restore's kind and tokens, by its match and by what the engine's thread knew.
+void lookups_choose_load(struct transfer *transfer);
+
 // ---- restores.c ----
 
 // Starts a load that awaits its blocks, if it can have them.

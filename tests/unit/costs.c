@@ -1,5 +1,5 @@
 // How much of a prefix to load, and the rates that decide it.
-#include "engine/scheduler/costs.h"
+#include "engine/tiers/state.h"
 #include "kvstore/core/rate.h"
 #include "tests/support/harness.h"
 
@@ -35,6 +35,30 @@ static void all_is_loaded_for_a_small_gain_or_an_unknown_rate(void **state)
     assert_int_equal(first_to_load(measured_costs(), 300, true), 50);
     assert_int_equal(first_to_load(measured_costs(), 0, true), 50);
     assert_int_equal(first_to_load((struct costs){.token_work = 1}, 100000, true), 50);
+}
+
+// RAM has all of a prefix but its last chunk.
+static uint32_t passed_over_with_windows(uint32_t fetch_ms)
+{
+    struct cache_shape shape = {16, 256, .table_count = 1, .window_tokens = {256}};
+    struct transfer transfer = {
+        .sequence = &(struct sequence){.shape = &shape},
+        .entry = &(struct tiers_entry){0},
+        .costs = measured_costs(),
+        .match = {.tokens = 10240,
+                  .ram_tokens = 9984,
+                  .ram_prefix_tokens = 9984,
+                  .fetch_ms = fetch_ms},
+    };
+    lookups_choose_load(&transfer);
+    assert_int_equal(transfer.move.first_token, transfer.passed_over_tokens);
+    return transfer.passed_over_tokens;
+}
+
+static void with_windows_a_fetch_is_weighed_against_computing_the_whole_prefix(void **state)
+{
+    assert_int_equal(passed_over_with_windows(1000), 0);
+    assert_int_equal(passed_over_with_windows(11000), 10240);
 }
 
 static void later_tokens_cost_more_and_only_prefills_are_timed(void **state)
@@ -78,6 +102,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(an_idle_device_computes_the_front_until_both_end_together),
         cmocka_unit_test(a_busy_device_computes_only_for_a_slower_tier),
         cmocka_unit_test(all_is_loaded_for_a_small_gain_or_an_unknown_rate),
+        cmocka_unit_test(with_windows_a_fetch_is_weighed_against_computing_the_whole_prefix),
         cmocka_unit_test(later_tokens_cost_more_and_only_prefills_are_timed),
         cmocka_unit_test(a_rate_leaves_out_idle_time_and_recovers_from_a_stall),
     };
