@@ -11,32 +11,36 @@ enum {
     MOST_PREFETCHED = 16
 };
 
+static struct job *job_of(struct sequence *sequence)
+{
+    return (struct job *)sequence;
+}
+
 static bool restore(void *context, struct sequence *sequence)
 {
     struct engine *engine = context;
-    return tiers_restore(engine->tiers, sequence, &((struct job *)sequence)->entry,
-                         &engine->scheduler);
+    return tiers_restore(engine->tiers, sequence, &job_of(sequence)->entry, &engine->scheduler);
 }
 
 static bool save(void *engine, struct sequence *sequence, uint32_t end_token)
 {
-    return tiers_save(((struct engine *)engine)->tiers, sequence, &((struct job *)sequence)->entry,
+    return tiers_save(((struct engine *)engine)->tiers, sequence, &job_of(sequence)->entry,
                       end_token);
 }
 
 static void emit(void *engine, struct sequence *sequence, const struct drawn *drawn,
                  enum finish finish)
 {
-    mailbox_post(&((struct engine *)engine)->mailbox, (struct job *)sequence, drawn, finish);
+    mailbox_post(&((struct engine *)engine)->mailbox, job_of(sequence), drawn, finish);
 }
 
 static void forget(void *engine, struct sequence *sequence)
 {
     struct tiers *tiers = ((struct engine *)engine)->tiers;
     if (tiers) {
-        tiers_forget(tiers, &((struct job *)sequence)->entry);
+        tiers_forget(tiers, &job_of(sequence)->entry);
     }
-    job_release((struct job *)sequence);
+    job_release(job_of(sequence));
 }
 
 struct scheduler_hooks engine_hooks(struct engine *engine)
@@ -97,19 +101,17 @@ static void report(struct engine *engine)
 {
     struct mailbox *mailbox = &engine->mailbox;
     const struct scheduler *scheduler = &engine->scheduler;
-    uint64_t depth = engine->model.cache.depth;
-    uint32_t block_count =
-        (uint32_t)divide_up(scheduler->pool.block_count * depth, engine->config.layer_count);
+    const struct block_pool *pool = &scheduler->pool;
+    uint32_t block_count = cache_count_in_all_layers(&engine->model, pool->block_count);
     uint32_t used_count =
-        (uint32_t)divide_up((scheduler->pool.block_count - scheduler->pool.free_count) * depth,
-                            engine->config.layer_count);
+        cache_count_in_all_layers(&engine->model, pool->block_count - pool->free_count);
     pthread_mutex_lock(&mailbox->lock);
     mailbox->stats = (struct engine_stats){
         .scheduler = scheduler->counts,
         .tiers = engine->tiers ? tiers_report(engine->tiers) : (struct tiers_report){0},
         .waiting_count = scheduler->waiting_count,
         .active_count = scheduler->active_count,
-        .block_count = block_count,
+        .used_block_count = used_count,
         .free_block_count = block_count - used_count,
     };
     bool has_events = mailbox->events.tokens.size > 0 || !TAILQ_EMPTY(&mailbox->events.ended);
@@ -132,7 +134,7 @@ static void prefetch_for_waiting(struct engine *engine)
     for (int i = 0; sequence && i < MOST_PREFETCHED; i++, sequence = TAILQ_NEXT(sequence, link)) {
         if (sequence->token_count <= room_tokens) {
             room_tokens -= sequence->token_count;
-            tiers_prefetch(engine->tiers, sequence, &((struct job *)sequence)->entry);
+            tiers_prefetch(engine->tiers, sequence, &job_of(sequence)->entry);
         }
     }
 }
@@ -151,7 +153,7 @@ static void launch_on_all_ranks(struct engine *engine, struct packed_step *packe
                packed->input_bytes);
     if (packed->far.far_count > 0) {
         const uint32_t *tokens = step->streaming->tokens;
-        const char *salt = ((const struct job *)step->streaming)->entry.salt;
+        const char *salt = job_of(step->streaming)->entry.salt;
         uint64_t salt_bytes = strlen(salt) + 1;
         ranks_send(engine->ranks, CHANNEL_STEPS, &salt_bytes, sizeof salt_bytes);
         ranks_send(engine->ranks, CHANNEL_STEPS, tokens, packed->far.far_count * sizeof *tokens);

@@ -65,11 +65,10 @@ void engine_metrics(struct engine *engine, struct buffer *out)
     write_labelled(
         out, "engine_jobs", "gauge", "Answers in the making.", "state",
         (struct sample[]){{"waiting", stats.waiting_count}, {"running", stats.active_count}, {0}});
-    write_labelled(out, "engine_kv_blocks", "gauge",
-                   "The device's KV blocks. Free ones may still hold a prefix.", "state",
-                   (struct sample[]){{"used", stats.block_count - stats.free_block_count},
-                                     {"free", stats.free_block_count},
-                                     {0}});
+    write_labelled(
+        out, "engine_kv_blocks", "gauge",
+        "The device's KV blocks. Free ones may still hold a prefix.", "state",
+        (struct sample[]){{"used", stats.used_block_count}, {"free", stats.free_block_count}, {0}});
     write_scheduler(out, &stats.scheduler);
     write_labelled(out, "engine_store_failures_total", "counter",
                    "Calls to the store that failed. A miss is no failure.", "operation",

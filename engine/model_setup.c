@@ -106,7 +106,6 @@ kvf_status engine_open_model(struct engine *engine, const struct engine_params *
     TRY(runner_open(model, limits, engine->facts.max_model_len, &engine->runner));
     TRY(model->share.rank_count > 1 ? connect_ranks(engine) : KVF_OK);
     TRY(engine_open_pool(engine, params, limits->max_rows));
-    struct layer_work work = model_layer_work(&engine->config);
-    engine->costs = (struct costs){.token_work = work.token, .pair_work = work.pair};
+    engine->costs = model_costs(&engine->config);
     return runner_warm_up(engine->runner, &engine->costs);
 }

@@ -44,10 +44,10 @@ static kvf_status count_blocks(const struct engine *engine, const struct engine_
                                const struct device_facts *facts, uint32_t *count)
 {
     const struct model *model = &engine->model;
-    uint64_t most = INT32_MAX / model->block_tokens; // slots are numbered in 31 bits
+    uint64_t most = INT32_MAX / params->block_tokens; // slots are numbered in 31 bits
     uint64_t fitting =
         MIN(most, default_pool_bytes(facts, params->rank_count) / block_bytes(model));
-    uint64_t useful = divide_up(engine->facts.max_model_len, model->block_tokens) *
+    uint64_t useful = divide_up(engine->facts.max_model_len, params->block_tokens) *
                       params->max_sequences * model->cache.shape.table_count;
     uint64_t asked =
         (uint64_t)params->block_count * engine->config.layer_count / model->cache.depth;
@@ -83,12 +83,11 @@ static kvf_status shorten_chunks(struct cache_shape *shape, const struct engine 
         shape->chunk_tokens /= 2;
     }
     if (shape_least_blocks(shape) > block_count) {
-        uint64_t least = divide_up((uint64_t)shape_least_blocks(shape) * engine->model.cache.depth,
-                                   engine->config.layer_count);
+        uint32_t least = cache_count_in_all_layers(&engine->model, shape_least_blocks(shape));
         return FAIL(KVF_INVALID,
                     "the KV pool holds %u tokens, too few for one request of %u, and too few to "
-                    "stream the rest: raise --kv-blocks to %ju or lower --max-model-len",
-                    resident, params->max_model_len, (uintmax_t)least);
+                    "stream the rest: raise --kv-blocks to %u or lower --max-model-len",
+                    resident, params->max_model_len, least);
     }
     return KVF_OK;
 }
@@ -106,7 +105,7 @@ static void announce(const struct engine *engine, const struct engine_params *pa
     LOG_INFO("running %s on %s%s, with %s of %s KV for %u tokens", params->name, ranks, facts->name,
              format_size(cache->block_count * block_bytes(model)).text,
              model->has_fp8_kv ? "fp8" : dtype_name(model->dtype),
-             cache->block_count / cache->shape.table_count * model->block_tokens);
+             cache->block_count / cache->shape.table_count * params->block_tokens);
     if (slabs_bytes > 0) {
         LOG_INFO("a request of more than %u tokens streams its older KV from the store, through "
                  "another %s of the device's memory",

@@ -53,7 +53,6 @@ static kvf_status open_checkpoint(struct engine *engine, const struct engine_par
     TRY(params->seeds_weights ? KVF_OK : safetensors_open(params->folder, &engine->tensors));
     struct model *model = &engine->model;
     model->config = config;
-    model->block_tokens = params->block_tokens;
     cache_lay_out(&model->cache, config, params->block_tokens);
     model->has_fp8_kv = params->has_fp8_kv;
     return choose_dtype(engine, params);

@@ -40,7 +40,7 @@ struct engine_stats {
     struct tiers_report tiers;
     uint32_t waiting_count;
     uint32_t active_count;
-    uint32_t block_count;
+    uint32_t used_block_count;
     uint32_t free_block_count; // both as --kv-blocks counts them
 };
 

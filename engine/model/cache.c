@@ -58,6 +58,18 @@ void cache_lay_out(struct cache *cache, const struct config *config, uint32_t bl
     deal(cache, config, depth);
 }
 
+uint32_t cache_count_in_all_layers(const struct model *model, uint32_t block_count)
+{
+    return (uint32_t)divide_up((uint64_t)block_count * model->cache.depth,
+                               model->config->layer_count);
+}
+
+uint32_t cache_entry_bytes(const struct model *model)
+{
+    struct attention_shape shape = model_attention_shape(model, 0);
+    return entry_stride_bytes(&shape, model->dtype) + scales_apart_bytes(&shape);
+}
+
 uint64_t cache_page_bytes(const struct model *model)
 {
     struct attention_shape shape = model_attention_shape(model, 0);
@@ -66,9 +78,8 @@ uint64_t cache_page_bytes(const struct model *model)
 
 uint64_t cache_token_bytes(const struct model *model)
 {
-    struct attention_shape shape = model_attention_shape(model, 0);
-    return (uint64_t)model->config->layer_count * model->config->kv_head_count *
-           (entry_stride_bytes(&shape, model->dtype) + scales_apart_bytes(&shape));
+    return (uint64_t)cache_entry_bytes(model) * model->config->layer_count *
+           model->config->kv_head_count;
 }
 
 static uint64_t carry_row_bytes(const struct model *model)

@@ -37,6 +37,12 @@ struct model;
 // Deals the layers into tables.
 void cache_lay_out(struct cache *cache, const struct config *config, uint32_t block_tokens);
 
+// So many blocks of the pool as --kv-blocks counts them, rounded up.
+uint32_t cache_count_in_all_layers(const struct model *model, uint32_t block_count);
+
+// One token of one head of one layer, with its scales.
+uint32_t cache_entry_bytes(const struct model *model);
+
 // One block of one layer.
 uint64_t cache_page_bytes(const struct model *model);
 

@@ -1,8 +1,16 @@
 // The forward pass, of any family: a layer has the steps that it has weights for.
-#include "engine/model/model.h"
 #include "engine/model/pass.h"
 
 #define LATENT_NORM_EPSILON 1e-6F // whatever rms_norm_eps is
+
+void model_with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
+                          void *values, uint64_t count)
+{
+    if (model->collective) {
+        struct collective_call call = {model->collective, kind, dtype, values, count};
+        model->ops->queue(model->device, model->collective_ops->run, &call, sizeof call);
+    }
+}
 
 static void apply(const struct model *model, const struct batch *batch, struct linear linear,
                   const void *in, void *out)
@@ -109,4 +117,29 @@ void model_forward(const struct model *model, const struct pass *pass)
         finish_block(model, batch, layer->mlp_output_norm);
     }
     add_and_norm(model, batch, true, model->final_norm);
+}
+
+void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t count)
+{
+    const struct share *share = &model->share;
+    if (share->rank_count == 1) {
+        model->ops->logits(model->device, model->hidden, rows, count, model->head, model->logits);
+        return;
+    }
+    uint64_t part_values = (uint64_t)count * share->vocabulary.count;
+    model->ops->logits(model->device, model->hidden, rows, count, model->head,
+                       model->logit_parts + share->rank * part_values);
+    model_with_all_ranks(model, COLLECTIVE_GATHER, DTYPE_FLOAT32, model->logit_parts, part_values);
+    for (uint32_t rank = 0; rank < share->rank_count && share->rank == 0; rank++) {
+        struct range tokens = share_of(model->config, rank, share->rank_count).vocabulary;
+        struct row_copy copy = {
+            .to = model->logits + tokens.first,
+            .to_stride = model->config->vocabulary_size * sizeof(float),
+            .from = model->logit_parts + rank * part_values,
+            .from_stride = tokens.count * sizeof(float),
+            .row_bytes = tokens.count * sizeof(float),
+            .row_count = count,
+        };
+        model->ops->copy_rows(model->device, copy);
+    }
 }

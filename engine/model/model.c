@@ -127,45 +127,6 @@ void model_describe(const struct model *model, struct device_params *params)
     params->has_gelu = config->has_gelu;
 }
 
-static double attention_weight_count(const struct config *config)
-{
-    const struct latent_sizes *latent = &config->latent;
-    double width = config->width;
-    double heads = config->head_count;
-    if (!latent->dim) {
-        return 2 * width * (heads + config->kv_head_count) * config->head_dim;
-    }
-    double query_width = heads * (latent->plain_dim + config->rope_dim);
-    double queries =
-        latent->query_rank ? (width + query_width) * latent->query_rank : width * query_width;
-    double up = heads * (latent->plain_dim + latent->value_dim) * latent->dim;
-    return queries + width * config->head_dim + up + heads * latent->value_dim * width;
-}
-
-// Those that one token meets, in an average layer.
-static double mlp_weight_count(const struct config *config)
-{
-    const struct expert_sizes *experts = &config->experts;
-    double chosen_width =
-        experts->shared_width + (double)experts->routing.chosen_count * experts->width;
-    double routed = 3 * chosen_width + experts->routing.expert_count;
-    double routed_share = (double)experts->layer_count / config->layer_count;
-    return config->width * (routed_share * routed + (1 - routed_share) * 3 * config->mlp_width);
-}
-
-// Attention reaches about half the rate of a matrix product. A window counts as always full.
-struct layer_work model_layer_work(const struct config *config)
-{
-    uint32_t value_dim = config->latent.dim ? config->latent.dim : config->head_dim;
-    double pair = 2.0 * config->head_count * (config->head_dim + value_dim) / config->layer_count;
-    struct layer_work work = {.token = attention_weight_count(config) + mlp_weight_count(config)};
-    for (uint32_t layer = 0; layer < config->layer_count; layer++) {
-        work.token += pair * config->window_tokens[layer];
-        work.pair += config->window_tokens[layer] == 0 ? pair : 0;
-    }
-    return work;
-}
-
 struct attention_shape model_attention_shape(const struct model *model, uint32_t layer)
 {
     const struct config *config = model->config;
@@ -173,51 +134,10 @@ struct attention_shape model_attention_shape(const struct model *model, uint32_t
         .head_count = model->share.heads.count,
         .kv_head_count = model->share.kv_heads.count,
         .head_dim = config->head_dim,
-        .block_tokens = model->block_tokens,
+        .block_tokens = model->cache.shape.block_tokens,
         .window_tokens = config->window_tokens[layer],
         .scale = config->score_scale,
         .latent_dim = config->latent.dim,
         .is_fp8 = model->has_fp8_kv,
     };
-}
-
-void model_with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
-                          void *values, uint64_t count)
-{
-    if (model->collective) {
-        struct collective_call call = {model->collective, kind, dtype, values, count};
-        model->ops->queue(model->device, model->collective_ops->run, &call, sizeof call);
-    }
-}
-
-void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t count)
-{
-    const struct share *share = &model->share;
-    if (share->rank_count == 1) {
-        model->ops->logits(model->device, model->hidden, rows, count, model->head, model->logits);
-        return;
-    }
-    uint64_t part_values = (uint64_t)count * share->vocabulary.count;
-    model->ops->logits(model->device, model->hidden, rows, count, model->head,
-                       model->logit_parts + share->rank * part_values);
-    model_with_all_ranks(model, COLLECTIVE_GATHER, DTYPE_FLOAT32, model->logit_parts, part_values);
-    for (uint32_t rank = 0; rank < share->rank_count && share->rank == 0; rank++) {
-        struct range tokens = share_of(model->config, rank, share->rank_count).vocabulary;
-        struct row_copy copy = {
-            .to = model->logits + tokens.first,
-            .to_stride = model->config->vocabulary_size * sizeof(float),
-            .from = model->logit_parts + rank * part_values,
-            .from_stride = tokens.count * sizeof(float),
-            .row_bytes = tokens.count * sizeof(float),
-            .row_count = count,
-        };
-        model->ops->copy_rows(model->device, copy);
-    }
-}
-
-// A broadcast only copies, so any words pass as floats.
-void model_share_draws(const struct model *model, struct drawn *drawn, uint32_t count)
-{
-    model_with_all_ranks(model, COLLECTIVE_BROADCAST, DTYPE_FLOAT32, drawn,
-                         count * sizeof *drawn / sizeof(float));
 }

@@ -5,6 +5,7 @@
 #include "engine/checkpoint/safetensors.h"
 #include "engine/model/cache.h"
 #include "engine/model/share.h"
+#include "engine/scheduler/costs.h"
 #include "transport/collectives/collective.h"
 
 struct linear {
@@ -53,7 +54,6 @@ struct model {
     struct collective *collective;
     enum dtype dtype; // see device_params
     enum dtype activation_dtype;
-    uint32_t block_tokens;
     bool has_fp8_kv;
     struct cache cache;
 
@@ -86,13 +86,8 @@ kvf_status model_allocate_host(const struct model *model, uint64_t size_bytes, v
 // Fills in what the device must know of this rank's share, whatever the size of a step.
 void model_describe(const struct model *model, struct device_params *params);
 
-// Multiplications in an average layer, weighted by how long they take.
-struct layer_work {
-    double token; // for a token, but for its attention
-    double pair;  // for its attention to one token before it
-};
-
-struct layer_work model_layer_work(const struct config *config);
+// With no prefill timed yet.
+struct costs model_costs(const struct config *config);
 
 // Without `tensors` the weights are random, and always the same.
 kvf_status model_load_weights(struct model *model, const struct safetensors *tensors);
@@ -100,19 +95,11 @@ kvf_status model_allocate_activations(struct model *model, const struct device_p
 
 struct attention_shape model_attention_shape(const struct model *model, uint32_t layer);
 
-struct pass;
-
-// Queues the pass, which writes the rows' KV and leaves the input to `head` in `hidden`.
-void model_forward(const struct model *model, const struct pass *pass);
-
 // Queues the logits of those rows of `hidden`. Only rank 0 gets them, in `logits`.
 void model_find_logits(const struct model *model, const uint32_t *rows, uint32_t count);
 
 // Queues a collective in place, if there are several ranks.
 void model_with_all_ranks(const struct model *model, enum collective_kind kind, enum dtype dtype,
                           void *values, uint64_t count);
-
-// Queues a copy of rank 0's draws to the other ranks.
-void model_share_draws(const struct model *model, struct drawn *drawn, uint32_t count);
 
 #endif

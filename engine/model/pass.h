@@ -49,6 +49,9 @@ struct pass {
     struct kv_sources sources;
 };
 
+// Queues the pass, which writes the rows' KV and leaves the input to `head` in `hidden`.
+void model_forward(const struct model *model, const struct pass *pass);
+
 // Only the slots and the blocks differ from layer to layer.
 const struct batch *pass_batch(const struct model *model, const struct pass *pass, uint32_t layer);
 

@@ -162,7 +162,9 @@ static void draw_tokens(const struct runner *runner, const struct packed_step *s
         model->ops->download(model->device, runner->drawn.host[mark], drawn,
                              step->draw_count * sizeof *drawn);
     }
-    model_share_draws(model, drawn, step->draw_count);
+    // A broadcast only copies, so any words pass as floats.
+    model_with_all_ranks(model, COLLECTIVE_BROADCAST, DTYPE_FLOAT32, drawn,
+                         step->draw_count * sizeof *drawn / sizeof(float));
 }
 
 void runner_launch(const struct runner *runner, const struct packed_step *step, uint32_t mark,

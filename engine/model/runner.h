@@ -3,7 +3,6 @@
 #define KVFERRY_ENGINE_MODEL_RUNNER_H
 
 #include "engine/model/input.h"
-#include "engine/scheduler/costs.h"
 
 struct runner;
 

@@ -5,7 +5,6 @@
 #ifndef KVFERRY_ENGINE_RANKS_RANKS_H
 #define KVFERRY_ENGINE_RANKS_RANKS_H
 
-#include "base/buffer.h"
 #include "transport/collectives/collective.h"
 
 struct ranks_params {

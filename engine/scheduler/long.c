@@ -86,10 +86,10 @@ bool long_leaves_room(struct scheduler *scheduler, uint32_t block_count)
 static uint32_t take_blocks(struct scheduler *scheduler, struct sequence *sequence, uint32_t end)
 {
     uint32_t first = sequence->planned_count;
-    while (sequence_grow(sequence, &scheduler->pool, first, end, 0) < end &&
-           long_spill(scheduler)) {
-    }
-    uint32_t fitting = sequence_grow(sequence, &scheduler->pool, first, end, 0);
+    uint32_t fitting;
+    do {
+        fitting = sequence_grow(sequence, &scheduler->pool, first, end, 0);
+    } while (fitting < end && long_spill(scheduler));
     if (fitting < end && sequence->transfer_count > 0) {
         return first;
     }

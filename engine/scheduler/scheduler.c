@@ -123,6 +123,7 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
            (params->hooks.save && params->block_count >= shape_least_blocks(params->shape)));
     sequence->priority = params->ignores_priority ? 0 : sequence->priority;
     sequence->arrival = scheduler->arrivals++;
+    sequence->is_long = long_is_due(scheduler, sequence);
     enqueue(scheduler, sequence, SEQUENCE_WAITING);
 }
 
@@ -246,7 +247,7 @@ static enum sequence_state seek_kv(struct scheduler *scheduler, struct sequence 
 
 static void activate(struct scheduler *scheduler, struct sequence *sequence)
 {
-    if (sequence->token_count == sequence->prompt_count) {
+    if (sequence_has_only_prompt(sequence)) {
         sequence->cached = (struct cached_tokens){0};
     }
     sequence_share_prefix(sequence, &scheduler->pool);
@@ -341,7 +342,7 @@ void scheduler_restored(struct scheduler *scheduler, struct sequence *sequence,
     uint32_t loaded = restored.end_token - MIN(restored.end_token, first);
     sequence->coming =
         (struct coming){is_back ? COMING_ARRIVED : COMING_NONE, first, first + loaded};
-    if (sequence->token_count == sequence->prompt_count) {
+    if (sequence_has_only_prompt(sequence)) {
         sequence->cached.ram += loaded - restored.disk_count - restored.peer_count;
         sequence->cached.disk += restored.disk_count;
         sequence->cached.peer += restored.peer_count;

@@ -102,6 +102,11 @@ static inline int32_t *sequence_table(const struct sequence *sequence, uint32_t 
     return sequence->blocks + (size_t)table * sequence->table_entries;
 }
 
+static inline bool sequence_has_only_prompt(const struct sequence *sequence)
+{
+    return sequence->token_count == sequence->prompt_count;
+}
+
 // The first token that a save in flight may read, or UINT32_MAX.
 uint32_t sequence_first_saving(const struct sequence *sequence);
 

@@ -111,7 +111,7 @@ void sequence_share_prefix(struct sequence *sequence, struct block_pool *pool)
         }
     }
     sequence->planned_count = end * shape->block_tokens;
-    if (sequence->token_count == sequence->prompt_count) {
+    if (sequence_has_only_prompt(sequence)) {
         sequence->cached.device += sequence->planned_count - first;
     }
     sequence_slide(sequence, pool);

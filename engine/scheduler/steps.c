@@ -142,7 +142,7 @@ static bool is_prefilling(const struct sequence *sequence)
 // Such prefills slow down an engine that is meant only to decode, and they come in crowds.
 static bool is_recomputing(const struct sequence *sequence)
 {
-    return sequence->is_handed_over && sequence->token_count == sequence->prompt_count &&
+    return sequence->is_handed_over && sequence_has_only_prompt(sequence) &&
            sequence->token_count - sequence->planned_count > sequence->shape->block_tokens;
 }
 
@@ -215,7 +215,7 @@ static void take_draws(struct scheduler *scheduler, const struct work *work,
                        const struct drawn *drawn)
 {
     struct sequence *sequence = work->sequence;
-    if (sequence->token_count == sequence->prompt_count) {
+    if (sequence_has_only_prompt(sequence)) {
         count_prompt(&scheduler->counts, sequence);
     }
     uint32_t taken = 0;

@@ -40,15 +40,11 @@ static void drop_handoff(struct handoff_entry *entry)
 }
 
 void handoff_begin(struct handoffs *handoffs, struct handoff_entry *entry,
-                   struct sequence *sequence, kvf_prompt *prompt, const struct scheduler *scheduler,
-                   bool may_take)
+                   struct sequence *sequence, kvf_prompt *prompt, bool declines)
 {
     entry->sequence = sequence;
-    entry->loads_once =
-        shape_has_windows(sequence->shape) || sequence->token_count > scheduler->resident_tokens;
     entry->handoff = start(handoffs, &entry->asked, prompt);
-    if (entry->asked.role == HANDOFF_TAKE &&
-        (!may_take || sequence_is_in_pool(sequence, &scheduler->pool))) {
+    if (declines) {
         drop_handoff(entry);
     }
     if (entry->handoff) {
@@ -72,6 +68,7 @@ static void note_lease(struct handoffs *handoffs, struct handoff_entry *entry, k
     }
 }
 
+// A sequence with gaps loads once, when all has come: what it needs depends on where that ends.
 bool handoffs_poll(struct handoffs *handoffs)
 {
     bool has_news = false;
@@ -79,7 +76,8 @@ bool handoffs_poll(struct handoffs *handoffs)
         next = LIST_NEXT(entry, held_link);
         kvf_handoff_state state = {.size = sizeof state};
         kvf_status status = kvf_handoff_poll(entry->handoff, &state);
-        if (status == KVF_PENDING && (entry->loads_once || state.tokens == entry->planned_tokens)) {
+        if (status == KVF_PENDING &&
+            (state.tokens == entry->planned_tokens || sequence_has_gaps(entry->sequence))) {
             continue;
         }
         if (entry->asked.role == HANDOFF_GIVE) {
@@ -147,7 +145,7 @@ void handoff_end(struct handoff_entry *entry)
 {
     if (entry->handoff) {
         let_go(entry);
-        if (entry->sequence->token_count > entry->sequence->prompt_count) {
+        if (!sequence_has_only_prompt(entry->sequence)) {
             kvf_handoff_finish(entry->handoff);
         }
         drop_handoff(entry);

@@ -32,7 +32,6 @@ struct handoff_entry {
     struct sequence *sequence;
     LIST_ENTRY(handoff_entry) held_link;
     uint32_t planned_tokens; // that had come by the last restore
-    bool loads_once; // when all has come, since what it needs depends on where the load ends
     bool has_lease;
     bool is_met; // a give has its lease, or its taker has ended that already
 };
@@ -46,10 +45,9 @@ struct handoffs {
     char node[KVF_NODE_BYTES];
 };
 
-// `prompt` may be NULL, for lack of memory. A take that may not, or need not, ends its lease.
+// `prompt` may be NULL, for lack of memory. A take that is declined only ends its lease.
 void handoff_begin(struct handoffs *handoffs, struct handoff_entry *entry,
-                   struct sequence *sequence, kvf_prompt *prompt, const struct scheduler *scheduler,
-                   bool may_take);
+                   struct sequence *sequence, kvf_prompt *prompt, bool declines);
 
 // Lets go of the sequences that have news, and returns whether there were any.
 bool handoffs_poll(struct handoffs *handoffs);

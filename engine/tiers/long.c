@@ -38,19 +38,8 @@ void long_hold(struct tiers *tiers, const struct transfer *transfer)
     }
 }
 
-// What a take has brought stays in RAM until it is loaded, and the long sequence ahead may need
-// that room in order to end. Behind another, a prompt comes as an ordinary hit.
-bool long_may_take(struct tiers *tiers, const struct sequence *sequence, struct tiers_entry *entry,
-                   const struct scheduler *scheduler)
+void long_end_hold(struct tiers *tiers, const struct tiers_entry *entry)
 {
-    entry->came_long = sequence->token_count > scheduler->resident_tokens;
-    tiers->long_count += entry->came_long;
-    return !entry->came_long || (tiers->long_count == 1 && !scheduler->long_sequence);
-}
-
-void long_forget(struct tiers *tiers, const struct tiers_entry *entry)
-{
-    tiers->long_count -= entry->came_long;
     if (tiers->holder == entry) {
         tiers->holder = NULL;
         replace_hold(tiers, 0);

@@ -28,14 +28,13 @@ static kvf_status create_namespace(struct rank_pages *own, const struct tiers_pa
                                    const struct model *model)
 {
     const struct cache *cache = &model->cache;
-    struct attention_shape shape = model_attention_shape(model, 0);
     kvf_layer_spec layers[MAX_MODEL_LAYERS];
     for (uint32_t i = 0; i < model->config->layer_count; i++) {
         uint32_t window = cache->shape.window_tokens[cache->tables[i]];
-        layers[i] = KVF_INIT(
-            kvf_layer_spec, .attention = window ? KVF_ATTENTION_SLIDING : KVF_ATTENTION_FULL,
-            .window_tokens = window, .head_count = model->config->kv_head_count,
-            .entry_bytes = entry_stride_bytes(&shape, model->dtype) + scales_apart_bytes(&shape));
+        layers[i] = KVF_INIT(kvf_layer_spec,
+                             .attention = window ? KVF_ATTENTION_SLIDING : KVF_ATTENTION_FULL,
+                             .window_tokens = window, .head_count = model->config->kv_head_count,
+                             .entry_bytes = cache_entry_bytes(model));
     }
     struct buffer config = {0};
     kvf_status status = write_config(params, model, &config);
@@ -54,20 +53,20 @@ static kvf_layer_pages describe_pages(const struct model *model, char *pages, ui
     kvf_layer_pages layer =
         KVF_INIT(kvf_layer_pages, .first_head = model->share.kv_heads.first,
                  .head_count = model->share.kv_heads.count, .block_count = block_count,
-                 .block_tokens = model->block_tokens);
+                 .block_tokens = shape.block_tokens);
     const uint64_t part_bytes[] = {entry_stride_bytes(&shape, model->dtype),
                                    scales_apart_bytes(&shape)};
-    for (uint64_t offset = 0;
-         layer.part_count < COUNT_OF(part_bytes) && part_bytes[layer.part_count] > 0;
-         offset += model->block_tokens * part_bytes[layer.part_count++]) {
-        layer.parts[layer.part_count] = (kvf_part){
+    uint64_t offset = 0;
+    for (size_t i = 0; i < COUNT_OF(part_bytes) && part_bytes[i] > 0; i++) {
+        layer.parts[layer.part_count++] = (kvf_part){
             .base = pages + offset,
             .extent_bytes = block_count * cache_page_bytes(model) - offset,
             .block_stride = cache_page_bytes(model),
-            .token_stride = part_bytes[layer.part_count],
+            .token_stride = part_bytes[i],
             .head_stride = tile_bytes(&shape, model->dtype),
-            .entry_bytes = part_bytes[layer.part_count],
+            .entry_bytes = part_bytes[i],
         };
+        offset += shape.block_tokens * part_bytes[i];
     }
     return layer;
 }

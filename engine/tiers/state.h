@@ -109,12 +109,10 @@ void restore_end(struct tiers *tiers, const struct transfer *transfer, struct sc
 
 // Keeps the sequence's chunks from eviction, those to come too, in place of any other's.
 void long_hold(struct tiers *tiers, const struct transfer *transfer);
-double long_usable_share(const struct model *model);
+void long_end_hold(struct tiers *tiers, const struct tiers_entry *entry);
 
-// For every sequence, when it comes and when it goes.
-bool long_may_take(struct tiers *tiers, const struct sequence *sequence, struct tiers_entry *entry,
-                   const struct scheduler *scheduler);
-void long_forget(struct tiers *tiers, const struct tiers_entry *entry);
+// The part of a tier's bytes that one request's KV may fill.
+double long_usable_share(const struct model *model);
 
 // Of a save that is over. The second ends a sequence whose saves keep failing.
 bool long_save_may_end(const struct transfer *transfer);

@@ -95,7 +95,8 @@ struct far_keys stream_begin(struct stream *stream, const char *salt, const uint
 {
     *stream =
         (struct stream){stream->own, stream->model, stream->complained_ns, .far_count = far_count};
-    stream->table = malloc(far_count / stream->model->block_tokens * sizeof *stream->table);
+    uint32_t block_count = far_count / stream->model->cache.shape.block_tokens;
+    stream->table = malloc(block_count * sizeof *stream->table);
     stream->status = stream->table
                          ? rank_pages_extend(stream->own, &stream->prompt, salt, tokens, far_count)
                          : FAIL_NO_MEMORY();

@@ -43,14 +43,26 @@ static struct transfer *transfer_create(struct sequence *sequence, struct tiers_
     return transfer;
 }
 
+// What a take has brought stays in RAM until it is loaded, and the long sequence ahead may need
+// that room in order to end. Behind another, a long prompt comes as an ordinary hit.
+static bool is_worth_taking(const struct tiers *tiers, struct sequence *sequence,
+                            const struct scheduler *scheduler)
+{
+    return sequence->is_long ? tiers->long_count == 1 && !scheduler->long_sequence
+                             : !sequence_is_in_pool(sequence, &scheduler->pool);
+}
+
 void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
                 const struct scheduler *scheduler)
 {
-    bool may_take = long_may_take(tiers, sequence, entry, scheduler);
-    if (entry->handoff.asked.role != HANDOFF_NONE) {
+    entry->came_long = sequence->is_long;
+    tiers->long_count += entry->came_long;
+    enum handoff_role role = entry->handoff.asked.role;
+    if (role != HANDOFF_NONE) {
         kvf_prompt *prompt =
             tiers_update_prompt(tiers, sequence, entry) == KVF_OK ? entry->prompt : NULL;
-        handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, scheduler, may_take);
+        bool declines = role == HANDOFF_TAKE && !is_worth_taking(tiers, sequence, scheduler);
+        handoff_begin(&tiers->handoffs, &entry->handoff, sequence, prompt, declines);
     }
 }
 
@@ -61,7 +73,8 @@ const struct rank_pages *tiers_pages(const struct tiers *tiers)
 
 void tiers_forget(struct tiers *tiers, struct tiers_entry *entry)
 {
-    long_forget(tiers, entry);
+    tiers->long_count -= entry->came_long;
+    long_end_hold(tiers, entry);
     handoff_end(&entry->handoff);
 }
 

@@ -63,12 +63,10 @@ struct toy {
     bool has_tiers;
     bool plans_ahead;
     uint32_t failure_percent; // of transfers
-    uint32_t
-        overlap_percent; // the chance in a round that a sequence begins to compute beside its load
-    bool purges;         // is why saves fail
-
-    uint32_t loss_percent;  // of steps that stream
-    uint32_t delay_percent; // the chance that a transfer is still going after a round
+    bool purges;              // is why saves fail
+    uint32_t overlap_percent; // the chance in a round that a step begins beside a load
+    uint32_t loss_percent;    // of steps that stream
+    uint32_t delay_percent;   // the chance that a transfer is still going after a round
 
     struct scheduler scheduler;
     struct toy_job jobs[TOY_MAX_JOBS];
