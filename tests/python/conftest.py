@@ -6,7 +6,7 @@ import torch
 
 import kvferry
 from models import SMOLLM2, hub_file
-from serving import save_model
+from serving import Server, save_model
 from store_fixtures import folder as folder
 from store_fixtures import store as store
 from store_fixtures import two_nodes as two_nodes
@@ -41,6 +41,13 @@ def checkpoint(tmp_path_factory):
     model = tmp_path_factory.mktemp("model")
     save_model(model)
     return model
+
+
+@pytest.fixture(scope="module")
+def alone(checkpoint):
+    """One rank with no store, whose pool holds any request: the answers that others must give."""
+    with Server(checkpoint, "--no-tokenizer", "--no-store") as server:
+        yield server
 
 
 @pytest.fixture

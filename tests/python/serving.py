@@ -15,8 +15,8 @@ import torch
 import transformers
 
 import kvferry
-from models import make_model
-from support import DEADLINE_S, eventually
+from models import make_ids, make_model
+from support import DEADLINE_S, Store, eventually, run
 
 MODEL_NAME = "tiny"
 CONTEXT_TOKENS = 2048
@@ -56,6 +56,14 @@ def save_chat_model(folder, added_tokens=(), chat_template=CHAT_TEMPLATE, **chan
     return tokenizer
 
 
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def make_prompt(token_count, seed=1):
+    return make_ids(token_count, seed=seed)[0].tolist()
+
+
 def ids_of(answer):
     return answer["choices"][0]["token_ids"]
 
@@ -64,11 +72,19 @@ def logprobs_of(answer):
     return answer["choices"][0]["logprobs"]["token_logprobs"]
 
 
+def cached(answer, tier="cached"):
+    """The prompt's tokens that came from that tier, or from any."""
+    return answer["usage"]["prompt_tokens_details"][f"{tier}_tokens"]
+
+
 def sources(answer):
-    details = answer["usage"]["prompt_tokens_details"]
-    tiers = tuple(details[f"{tier}_tokens"] for tier in ("device", "ram", "disk"))
-    assert details["cached_tokens"] == sum(tiers)
+    tiers = tuple(cached(answer, tier) for tier in ("device", "ram", "disk"))
+    assert cached(answer) == sum(tiers)
     return tiers
+
+
+def failures(server, operation):
+    return server.metric(f'engine_store_failures_total{{operation="{operation}"}}')
 
 
 def settle(server):
@@ -76,11 +92,25 @@ def settle(server):
     eventually(lambda: server.metric('engine_kv_blocks{state="used"}') == 0)
 
 
+def assert_alike(answer, expected, tolerance=1e-3):
+    assert ids_of(answer) == ids_of(expected)
+    assert logprobs_of(answer) == pytest.approx(logprobs_of(expected), abs=tolerance, rel=0)
+
+
 def assert_same(answer, cold, device):
     """The CPU's arithmetic is the same in any batch, so there a bit of KV would show."""
-    assert ids_of(answer) == ids_of(cold)
-    tolerance = 0 if str(device) == "cpu" else 1e-3
-    assert logprobs_of(answer) == pytest.approx(logprobs_of(cold), abs=tolerance, rel=0)
+    assert_alike(answer, cold, 0 if str(device) == "cpu" else 1e-3)
+
+
+@contextlib.contextmanager
+def running_store(folder, ram="160MiB", disk_size=None, flags=()):
+    """By default it has no disk."""
+    store = Store(folder, ram, disk_size, flags)
+    store.start()
+    try:
+        yield store
+    finally:
+        store.stop()
 
 
 def serve_command(model, *flags):
@@ -92,6 +122,11 @@ def serve_command(model, *flags):
     for flag, value in defaults.items():
         flags += [] if flag in flags else [flag, value]
     return [kvferry.command_path(), "serve", "--model", str(model), *flags]
+
+
+def refusal(model, *flags, status=1):
+    """The last line of a server that does not start."""
+    return run(*serve_command(model, *flags)[1:], status=status).stderr.splitlines()[-1]
 
 
 class Server:

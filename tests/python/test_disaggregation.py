@@ -11,21 +11,22 @@ import pytest
 
 import kvferry
 from handoffs import PREFILL_PARAMS, Cluster, is_idle, prefill
-from models import make_ids
 from routing import Router
-from serving import Server, ids_of, logprobs_of, save_model
+from serving import (
+    Server,
+    assert_alike,
+    cached,
+    ids_of,
+    make_prompt,
+    save_model,
+    settle,
+)
 from support import DEADLINE_S, eventually
 
 LENGTHS = (5, 255, 256, 257, 700)
-PROMPTS = [make_ids(count, seed=count)[0].tolist() for count in LENGTHS]
+PROMPTS = [make_prompt(count, seed=count) for count in LENGTHS]
 LONG = PROMPTS[-1]
 HANDOFF = "0123456789abcdef"
-
-
-@pytest.fixture(scope="module")
-def alone(checkpoint):
-    with Server(checkpoint, "--no-tokenizer", "--no-store") as server:
-        yield server
 
 
 @pytest.fixture
@@ -37,10 +38,6 @@ def cluster(folder):
 @pytest.fixture
 def pair(cluster, checkpoint):
     return cluster.add_engine(checkpoint), cluster.add_engine(checkpoint)
-
-
-def details(answer):
-    return answer["usage"]["prompt_tokens_details"]
 
 
 def handoffs(engine, result):
@@ -62,34 +59,15 @@ def early(store):
     }
 
 
-def assert_alike(answer, expected):
-    assert ids_of(answer) == ids_of(expected)
-    assert logprobs_of(answer) == pytest.approx(logprobs_of(expected), abs=1e-3)
-
-
 def check_pair(folder, heads, sides, transport, device="cpu"):
-    save_model(
-        folder,
-        hidden_size=96,
-        num_attention_heads=heads[0],
-        num_key_value_heads=heads[1],
-        head_dim=16,
-    )
+    shape = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "head_dim": 16}
+    save_model(folder, hidden_size=96, **shape)
     with Server(folder, "--no-tokenizer", "--no-store") as server:
         expected = [server.complete(prompt, max_tokens=8) for prompt in PROMPTS]
     with Cluster(folder, "--transport", transport) as cluster:
+        common = ["--device", device, "--max-num-batched-tokens", 300]
         giver, taker = (
-            cluster.add_engine(
-                folder,
-                "--tp",
-                tp,
-                "--block-size",
-                block,
-                "--device",
-                device,
-                "--max-num-batched-tokens",
-                300,
-            )
+            cluster.add_engine(folder, "--tp", tp, "--block-size", block, *common)
             for tp, block in sides
         )
         flags = ["--min-prefill-tokens", 1]
@@ -97,11 +75,7 @@ def check_pair(folder, heads, sides, transport, device="cpu"):
         for prompt, single in zip(PROMPTS, expected, strict=True):
             answer = router.complete(prompt, max_tokens=8)
             assert_alike(answer, single)
-            assert (
-                details(answer)["cached_tokens"]
-                == details(answer)["peer_tokens"]
-                == len(prompt) - 1
-            )
+            assert cached(answer) == cached(answer, "peer") == len(prompt) - 1
         assert taker.metric("engine_computed_tokens_total") == 8 * len(PROMPTS)
         assert (prefills(router, "in_turn"), prefills(router, "failed")) == (1, 0)
         eventually(lambda: is_idle(giver.store) and is_idle(taker.store))
@@ -133,11 +107,11 @@ def test_a_proxy_passes_the_object_on_for_batches_and_several_answers(pair, alon
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
     assert f"{params['remote_host']}:{params['remote_port']}" == giver.store.address
     assert giver.store.stat()["leases"] == 2
-    eventually(lambda: giver.metric('engine_kv_blocks{state="used"}') == 0)
+    settle(giver)
     fields = {"n": 2, "temperature": 1, "seed": 1}
     answer = taker.complete(PROMPTS[1:3], kv_transfer_params=params, **fields)
     assert answer["choices"] == alone.complete(PROMPTS[1:3], **fields)["choices"]
-    assert details(answer)["cached_tokens"] == 254 + 255
+    assert cached(answer) == 254 + 255
     assert taker.store.stat()["handoff_tokens"] <= 255 + 256
     eventually(lambda: is_idle(giver.store) and is_idle(taker.store))
 
@@ -146,7 +120,7 @@ def test_engines_that_share_a_store_hand_over_without_a_cluster(checkpoint, stor
     flags = ["--no-tokenizer", "--store", store.socket]
     with Server(checkpoint, *flags) as giver, Server(checkpoint, *flags, "--tp", 2) as taker:
         answer = taker.complete(LONG, kv_transfer_params=prefill(giver, LONG))
-    assert details(answer)["ram_tokens"] == len(LONG) - 1
+    assert cached(answer, "ram") == len(LONG) - 1
     assert_alike(answer, alone.complete(LONG))
     assert store.stat()["ended_leases"]["released"] == 1
 
@@ -170,7 +144,7 @@ def test_a_decode_loads_what_has_come_while_others_run(blocks, cluster, checkpoi
         assert len(ids_of(taker.complete([1, 2, 3], max_tokens=100, ignore_eos=True))) == 100
         assert taker.metric("engine_preemptions_total") == (blocks == 48)
         giver.complete(LONG, max_tokens=1)
-        assert details(asked.result())["cached_tokens"] == len(LONG) - 1
+        assert cached(asked.result()) == len(LONG) - 1
         give.close()
     assert_alike(asked.result(), alone.complete(LONG))
 
@@ -184,9 +158,7 @@ def test_a_full_local_hit_a_bad_request_or_an_abort_ends_the_lease(pair):
     taker.complete(LONG)
     params = prefill(giver, LONG)
     sent_bytes = taker.store.stat()["peer_read_bytes"]
-    assert (
-        details(taker.complete(LONG, kv_transfer_params=params))["cached_tokens"] == len(LONG) - 1
-    )
+    assert cached(taker.complete(LONG, kv_transfer_params=params)) == len(LONG) - 1
     eventually(lambda: released() == 1)
     assert taker.store.stat()["peer_read_bytes"] == sent_bytes
 
@@ -227,16 +199,16 @@ def test_prefills_wait_for_the_budget_and_leases_expire(cluster, checkpoint, alo
         taker.complete(PROMPTS[1], kv_transfer_params=first)
         taker.complete(PROMPTS[2], kv_transfer_params=second.result())
 
-    batch = [make_ids(300, seed=seed)[0].tolist() for seed in range(3)]
+    batch = [make_prompt(300, seed=seed) for seed in range(3)]
     params = prefill(giver, batch)
     assert (store.stat()["leases"], store.stat()["ended_leases"]["abandoned"]) == (1, 0)
-    assert details(taker.complete(batch, kv_transfer_params=params))["cached_tokens"] >= 299
+    assert cached(taker.complete(batch, kv_transfer_params=params)) >= 299
 
     hasty = cluster.add_engine(checkpoint, "--handoff-timeout-ms", 1000, store=store)
     params = prefill(hasty, LONG)
     eventually(lambda: store.stat()["ended_leases"]["expired"] == 1 and is_idle(store))
     answer = taker.complete(LONG, kv_transfer_params=params)
-    assert details(answer)["peer_tokens"] == len(LONG) - 1  # an ordinary hit, while it lasts
+    assert cached(answer, "peer") == len(LONG) - 1  # an ordinary hit, while it lasts
     assert_alike(answer, alone.complete(LONG))
 
 
@@ -248,14 +220,14 @@ def test_an_engine_with_its_own_store_serves_its_leases_after_sigterm(cluster, c
     params = prefill(giver, LONG)
     giver.process.send_signal(signal.SIGTERM)
     eventually(lambda: "waiting for 1 hand-offs" in giver.log())
-    assert details(taker.complete(LONG, kv_transfer_params=params))["peer_tokens"] == len(LONG) - 1
+    assert cached(taker.complete(LONG, kv_transfer_params=params), "peer") == len(LONG) - 1
     assert giver.process.wait(DEADLINE_S) == 0
 
 
 def test_what_is_lost_is_recomputed_a_few_at_a_time(cluster, checkpoint, alone):
     giver = cluster.add_engine(checkpoint)
     taker = cluster.add_engine(checkpoint, "--max-recomputes", 1)
-    prompts = [make_ids(40, seed=seed)[0].tolist() for seed in range(6)]
+    prompts = [make_prompt(40, seed=seed) for seed in range(6)]
     params = prefill(giver, prompts)
     giver.store.kill()
     answer = taker.complete(prompts, max_tokens=1, kv_transfer_params=params)
@@ -270,7 +242,7 @@ def test_a_body_can_name_only_a_member(pair):
     _, taker = pair
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         params = early(taker.store) | {"remote_port": stranger.getsockname()[1]}
-        assert details(taker.complete(LONG, kv_transfer_params=params))["cached_tokens"] == 0
+        assert cached(taker.complete(LONG, kv_transfer_params=params)) == 0
         assert select.select([stranger], [], [], 0)[0] == []
     assert "no member of this store's cluster" in taker.log()
 
@@ -297,7 +269,7 @@ def test_the_router_outlasts_a_prefill_node_that_is_killed(stage, cluster, check
     router = cluster.enter_context(Router([taker.url], prefill=[doomed.url, spare.url]))
     # The prompt goes on from one that only the doomed replica has seen, which teaches its node.
     for seed in itertools.count():
-        prompt = make_ids(900, seed=seed)[0].tolist()
+        prompt = make_prompt(900, seed=seed)
         router.complete(prompt[:300], max_tokens=1)
         if handoffs(doomed, "given"):
             break
@@ -319,5 +291,5 @@ def test_the_router_outlasts_a_prefill_node_that_is_killed(stage, cluster, check
         eventually(lambda: stage == "answered" or prefills(router, "in_turn") == 2)
         taker.process.send_signal(signal.SIGCONT)
         assert_alike(asked.result(), alone.complete(prompt))
-    assert (details(asked.result())["cached_tokens"] == 899) == (stage != "answered")
+    assert (cached(asked.result()) == 899) == (stage != "answered")
     eventually(lambda: is_idle(spare.store) and is_idle(taker.store))

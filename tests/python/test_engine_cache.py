@@ -11,12 +11,22 @@ import transformers
 import kvferry
 from kvferry.transformers import PromptCache
 from models import generate_counting, make_ids
-from serving import Server, assert_same, ids_of, logprobs_of, save_model, settle, sources
+from serving import (
+    Server,
+    assert_same,
+    failures,
+    ids_of,
+    logprobs_of,
+    make_prompt,
+    save_model,
+    settle,
+    sources,
+)
 from support import DEADLINE_S, eventually
 
 BLOCKS = 48
 # One token more than whole blocks, so that a hit in any tier leaves the same work to do.
-PROMPT = make_ids(37 * 16 + 1)[0].tolist()
+PROMPT = make_prompt(37 * 16 + 1)
 HIT = len(PROMPT) - 1
 
 
@@ -25,12 +35,8 @@ def serve(checkpoint, device, *flags):
 
 
 def empty_the_device(server):
-    server.complete(make_ids(BLOCKS * 16 - 1, seed=99)[0].tolist(), max_tokens=1)
+    server.complete(make_prompt(BLOCKS * 16 - 1, seed=99), max_tokens=1)
     settle(server)
-
-
-def failures(server, operation):
-    return server.metric(f'engine_store_failures_total{{operation="{operation}"}}')
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -58,7 +64,7 @@ def test_every_tier_gives_the_same_bits(dtype, checkpoint, folder, device):
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_preempted_answers_resume_from_the_store(steps, checkpoint, device):
-    prompts = [make_ids(100, seed=seed)[0].tolist() for seed in range(4)]
+    prompts = [make_prompt(100, seed=seed) for seed in range(4)]
     with serve(checkpoint, device, "--steps-in-flight", steps) as server:
         alone = [server.complete(each, max_tokens=300, cache_salt="alone") for each in prompts]
         assert server.metric("engine_preemptions_total") == 0
@@ -83,7 +89,7 @@ def test_a_next_turn_hits_the_answer_too_after_sigterm_and_in_other_blocks(check
 
 def test_conversations_that_spill_get_only_their_own_kv(checkpoint, folder, device):
     def converse(server, seed):
-        ids = PROMPT[:70] + make_ids(130, seed=seed)[0].tolist()
+        ids = PROMPT[:70] + make_prompt(130, seed=seed)
         for turn in range(4):
             ids += [*ids_of(server.complete(ids, max_tokens=25)), turn]
         return ids
@@ -118,7 +124,7 @@ def test_a_frozen_or_restarted_store_costs_only_time(checkpoint, store):
         empty_the_device(server)
         with store.frozen():
             frozen = server.complete(PROMPT)
-            server.complete(make_ids(700, seed=2)[0].tolist())  # needs the blocks being saved
+            server.complete(make_prompt(700, seed=2))  # needs the blocks being saved
         assert failures(server, "lookup") > 0
         assert failures(server, "save") > 0
         store.stop()

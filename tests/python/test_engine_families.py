@@ -1,7 +1,6 @@
 """Gemma 3 and DeepSeek: their answers against those of transformers, and what is refused."""
 
 import json
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,12 +8,11 @@ import safetensors.torch
 import torch
 import transformers
 
-from models import make_ids, make_model
-from serving import ids_of, logprobs_of, save_model, serve_command
-from support import DEADLINE_S
-from test_engine_models import TOLERANCE, chosen, load, reference, serve
+from models import make_model
+from references import TOLERANCE, check_rounding, chosen, reference, serve
+from serving import ids_of, logprobs_of, make_prompt, refusal, save_model
 
-PROMPTS = [make_ids(count, seed=count)[0].tolist() for count in (1, 17, 150)]
+PROMPTS = [make_prompt(count, seed=count) for count in (1, 17, 150)]
 SMALL = ("--max-num-batched-tokens", 64, "--max-num-seqs", 4, "--kv-blocks", 128, "--share-gpus")
 GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
@@ -149,10 +147,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(kind, changes, fold
     with serve(folder, device, *SMALL) as server:
         answer = server.complete(prompt, max_tokens=60, temperature=1, seed=1)
         assert "bfloat16" in server.log()
-    ids = ids_of(answer)
-    exact = chosen(reference(load(folder, torch.float32), prompt, ids), ids)
-    theirs = chosen(reference(load(folder, torch.bfloat16, device), prompt, ids), ids)
-    assert 0 < (torch.tensor(logprobs_of(answer)) - exact).norm() <= 2 * (theirs - exact).norm()
+    check_rounding(folder, torch.bfloat16, device, prompt, answer)
 
 
 @pytest.mark.parametrize("kind", ["gemma", "deepseek-v3"])
@@ -212,28 +207,22 @@ REFUSALS = {
 }
 
 
-def refusal(folder, *flags):
-    command = serve_command(folder, "--no-tokenizer", "--no-store", *flags)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
-    assert done.returncode > 0, done.stderr
-    return done.stderr.splitlines()[-1]
-
-
 @pytest.mark.parametrize("kind", REFUSALS)
 def test_what_cannot_be_run_is_refused_by_name(kind, folder):
     save_model(folder, kind)
     config = json.loads((folder / "config.json").read_text())
     for changes, words in REFUSALS[kind]:
         (folder / "config.json").write_text(json.dumps(config | changes))
-        assert words in refusal(folder)
+        assert words in refusal(folder, "--no-tokenizer")
 
 
 def test_experts_that_do_not_fit_are_refused(folder):
     model = save_model(folder, "deepseek-v2", moe_intermediate_size=16)
-    assert "4 heads and an MLP 16 wide: this model takes 1, 2" in refusal(folder, "--tp", 4)
+    words = "4 heads and an MLP 16 wide: this model takes 1, 2"
+    assert words in refusal(folder, "--no-tokenizer", "--tp", 4, status=2)
     model.save_pretrained(folder, save_original_format=False)
     path = folder / "model.safetensors"
     weights = {name: each.clone() for name, each in safetensors.torch.load_file(path).items()}
     name = "model.layers.2.mlp.experts.down_proj"
     safetensors.torch.save_file(weights | {name: weights[name][:-1]}, path)
-    assert "does not have the 12 x 64 x 16 values" in refusal(folder)
+    assert "does not have the 12 x 64 x 16 values" in refusal(folder, "--no-tokenizer")

@@ -8,11 +8,23 @@ import transformers
 
 from handoffs import Cluster, prefill
 from kvferry.transformers import PromptCache
-from models import generate_counting, make_ids
-from serving import Server, assert_same, ids_of, logprobs_of, save_model, settle, sources
+from models import generate_counting
+from serving import (
+    Server,
+    assert_alike,
+    assert_same,
+    cached,
+    failures,
+    ids_of,
+    logprobs_of,
+    make_prompt,
+    save_model,
+    settle,
+    sources,
+)
 
 # One token more than whole blocks, so that a hit in any tier leaves the same work to do.
-PROMPT = make_ids(57 * 16 + 1)[0].tolist()
+PROMPT = make_prompt(57 * 16 + 1)
 HIT = len(PROMPT) - 1
 FP8 = ["--kv-dtype", "fp8"]
 KINDS = {
@@ -29,10 +41,6 @@ KINDS = {
 
 def serve(folder, *flags):
     return Server(folder, "--no-tokenizer", *flags)
-
-
-def from_peers(answer):
-    return answer["usage"]["prompt_tokens_details"]["peer_tokens"]
 
 
 @pytest.mark.parametrize(("kind", "flags"), KINDS.values(), ids=KINDS)
@@ -58,17 +66,16 @@ def test_cold_equals_ram_disk_peer_and_handoff(kind, flags, folder, device):
         from_disk = answer_of(home)
     assert [sources(each) for each in (cold, from_ram)] == [(0, 0, 0), (0, HIT, 0)]
     assert sum(sources(from_disk)) == HIT
-    assert min(sources(from_disk)[2], from_peers(from_peer), from_peers(handed)) > 0
+    assert min(sources(from_disk)[2], cached(from_peer, "peer"), cached(handed, "peer")) > 0
     for answer in from_peer, handed:
-        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == HIT
+        assert cached(answer) == HIT
     assert logprobs_of(from_ram) == logprobs_of(from_disk) == logprobs_of(from_peer)
     if device.type == "cpu":
         assert_same(from_ram, cold, device)
     # Other sums differ in their last bits, which may tip an fp8 value over.
     tolerance = 0.1 if "fp8" in flags else 1e-3
     for answer in from_ram, handed:
-        assert ids_of(answer) == ids_of(cold)
-        assert logprobs_of(answer) == pytest.approx(logprobs_of(cold), abs=tolerance)
+        assert_alike(answer, cold, tolerance)
 
 
 def test_a_window_frees_its_blocks_so_a_small_pool_serves_any_length(folder, device):
@@ -101,7 +108,7 @@ def test_one_group_that_fails_to_load_is_recomputed(group, chunk, folder, store,
     store.damage_in_ram(chunk, group=group, layer=1)
     with serve(folder, *flags) as server:
         answer = server.complete(PROMPT, max_tokens=1)
-        assert server.metric('engine_store_failures_total{operation="load"}') == 1
+        assert failures(server, "load") == 1
     assert sources(answer) == (0, chunk * 256, 0)
     assert_same(answer, cold, device)
 
@@ -109,7 +116,7 @@ def test_one_group_that_fails_to_load_is_recomputed(group, chunk, folder, store,
 @pytest.mark.parametrize("kind", ["hybrid", "gemma"])
 def test_preempted_hybrids_resume_and_next_turns_hit(kind, folder, device):
     save_model(folder, kind)
-    prompts = [make_ids(300, seed=seed)[0].tolist() for seed in range(3)]
+    prompts = [make_prompt(300, seed=seed) for seed in range(3)]
     with serve(folder, "--device", device, "--kv-blocks", 48, "--steps-in-flight", 2) as server:
         alone = [server.complete(each, max_tokens=260, cache_salt="alone") for each in prompts]
         together = server.complete(prompts, max_tokens=260)

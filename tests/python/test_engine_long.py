@@ -8,19 +8,23 @@ import pytest
 
 import kvferry
 from handoffs import Cluster, prefill
-from models import make_ids
-from serving import MODEL_NAME, Server, assert_same, ids_of, save_model, settle, sources
-from support import Store, eventually, frozen
+from serving import (
+    MODEL_NAME,
+    Server,
+    assert_same,
+    cached,
+    ids_of,
+    make_prompt,
+    running_store,
+    save_model,
+    settle,
+    sources,
+)
+from support import eventually, frozen
 
-PROMPT = make_ids(1700)[0].tolist()
-SHORT = make_ids(40, seed=2)[0].tolist()
+PROMPT = make_prompt(1700)
+SHORT = make_prompt(40, seed=2)
 SMALL = ["--kv-blocks", 32]
-
-
-@pytest.fixture(scope="module")
-def roomy(checkpoint):
-    with Server(checkpoint, "--no-tokenizer", "--no-store") as server:
-        yield server
 
 
 def serve(checkpoint, *flags, device="cpu"):
@@ -35,7 +39,7 @@ def losses(server):
     return server.metric("engine_lost_streams_total")
 
 
-def refusal(server, prompt, **fields):
+def rejection(server, prompt, **fields):
     status, text = server.request(
         "/v1/completions", {"model": MODEL_NAME, "prompt": prompt} | fields
     )
@@ -94,53 +98,53 @@ def test_smollm2_with_a_pool_an_eighth_of_the_prompt(smollm2, device):
     assert_same(answer, expected, device)
 
 
-def test_an_answer_outgrows_the_pool(checkpoint, roomy, store):
+def test_an_answer_outgrows_the_pool(checkpoint, alone, store):
     with serve(checkpoint, *SMALL, "--store", store.socket, "--steps-in-flight", 2) as server:
         answers = server.complete(PROMPT[:500], max_tokens=300, n=2)
         assert streamed(server) > 0
         settle(server)
         eventually(lambda: store.stat()["pins"] == 0)
     for choice in answers["choices"]:
-        assert_same({"choices": [choice]}, roomy.complete(PROMPT[:500], max_tokens=300), "cpu")
+        assert_same({"choices": [choice]}, alone.complete(PROMPT[:500], max_tokens=300), "cpu")
     assert store.stat()["hit_tokens"]["ram"] < 2 * 800  # streaming is no hit
 
 
-def test_short_requests_end_while_a_long_one_runs(checkpoint, roomy):
+def test_short_requests_end_while_a_long_one_runs(checkpoint, alone):
     with serve(checkpoint, *SMALL) as server, ThreadPoolExecutor(1) as pool:
         long = pool.submit(server.complete, PROMPT, max_tokens=340)
         eventually(lambda: streamed(server) > 0)
         short = server.complete(SHORT)
         assert server.metric("engine_generated_tokens_total") < 340
-        assert_same(long.result(), roomy.complete(PROMPT, max_tokens=340), "cpu")
+        assert_same(long.result(), alone.complete(PROMPT, max_tokens=340), "cpu")
         assert server.metric("engine_preemptions_total") == 0
-    assert_same(short, roomy.complete(SHORT), "cpu")
+    assert_same(short, alone.complete(SHORT), "cpu")
 
 
-def test_its_chunks_outlast_other_traffic_in_a_small_store(checkpoint, roomy):
+def test_its_chunks_outlast_other_traffic_in_a_small_store(checkpoint, alone):
     with serve(checkpoint, *SMALL, "--ram", "4M") as server, ThreadPoolExecutor(1) as pool:
         long = pool.submit(server.complete, PROMPT, max_tokens=300)
         eventually(lambda: streamed(server) > 0)
-        server.complete([make_ids(100, seed=n)[0].tolist() for n in range(60)], max_tokens=1)
-        assert_same(long.result(), roomy.complete(PROMPT, max_tokens=300), "cpu")
+        server.complete([make_prompt(100, seed=n) for n in range(60)], max_tokens=1)
+        assert_same(long.result(), alone.complete(PROMPT, max_tokens=300), "cpu")
         assert losses(server) == 0
 
 
-def test_a_disk_holds_what_ram_cannot(checkpoint, roomy, folder):
+def test_a_disk_holds_what_ram_cannot(checkpoint, alone, folder):
     with serve(checkpoint, *SMALL, "--ram", "1M", "--disk", folder, "--disk-size", "8M") as server:
         answer = server.complete(PROMPT, max_tokens=4)
         assert losses(server) == 0
         assert "more than the store's RAM holds" in server.log()
-    assert_same(answer, roomy.complete(PROMPT, max_tokens=4), "cpu")
+    assert_same(answer, alone.complete(PROMPT, max_tokens=4), "cpu")
 
 
-def test_what_the_tiers_cannot_hold_is_refused_with_the_sizes(checkpoint, roomy):
+def test_what_the_tiers_cannot_hold_is_refused_with_the_sizes(checkpoint, alone):
     with serve(checkpoint, *SMALL, "--ram", "1M") as server:
-        status, message = refusal(server, PROMPT, max_tokens=10)
+        status, message = rejection(server, PROMPT, max_tokens=10)
         assert status == 400
         for size in ("1710 tokens", "1.7 MiB", "holds 512 tokens", "868 tokens"):
             assert size in message
         answer = server.complete(PROMPT[:862], max_tokens=None)
-    assert_same(answer, roomy.complete(PROMPT[:862], max_tokens=6), "cpu")
+    assert_same(answer, alone.complete(PROMPT[:862], max_tokens=6), "cpu")
 
 
 def restart(store):
@@ -162,42 +166,40 @@ def test_lost_kv_is_recomputed(ranks, lose, checkpoint, folder, device):
     flags = ["--tp", ranks, "--max-num-seqs", 2]
     with serve(checkpoint, "--no-store", *flags, device=device) as server:
         expected = server.complete(PROMPT, max_tokens=340)
-    store = Store(folder, disk_size=None)
-    store.start()
-    try:
-        with serve(checkpoint, *SMALL, "--store", store.socket, *flags, device=device) as server:
-            with answering(server, 340) as answer:
-                lose(store)
-            assert_same(answer.result(), expected, device)
-            assert losses(server) > 0
-    finally:
-        store.stop()
+    with (
+        running_store(folder, ram="64MiB") as store,
+        serve(checkpoint, *SMALL, "--store", store.socket, *flags, device=device) as server,
+    ):
+        with answering(server, 340) as answer:
+            lose(store)
+        assert_same(answer.result(), expected, device)
+        assert losses(server) > 0
 
 
-def test_without_its_store_only_the_long_request_fails(checkpoint, roomy, store):
+def test_without_its_store_only_the_long_request_fails(checkpoint, alone, store):
     with serve(checkpoint, *SMALL, "--store", store.socket, "--store-timeout-ms", 1000) as server:
         with answering(server, 340) as answer:
             store.stop()
         assert "the store keeps failing" in str(answer.exception())
-        assert_same(server.complete(SHORT), roomy.complete(SHORT), "cpu")
-        eventually(lambda: "does not answer" in refusal(server, PROMPT)[1])
-        assert refusal(server, PROMPT)[0] == 503
+        assert_same(server.complete(SHORT), alone.complete(SHORT), "cpu")
+        eventually(lambda: "does not answer" in rejection(server, PROMPT)[1])
+        assert rejection(server, PROMPT)[0] == 503
         settle(server)
         store.start()
 
 
-def test_a_long_prompt_is_handed_from_prefill_to_decode(checkpoint, roomy, folder):
+def test_a_long_prompt_is_handed_from_prefill_to_decode(checkpoint, alone, folder):
     with Cluster(folder) as cluster:
         giver = cluster.add_engine(checkpoint, *SMALL, "--tp", 2)
         taker = cluster.add_engine(checkpoint, *SMALL)
         answer = taker.complete(PROMPT, kv_transfer_params=prefill(giver, PROMPT))
         assert taker.metric("engine_computed_tokens_total") == len(ids_of(answer))
-    assert answer["usage"]["prompt_tokens_details"]["peer_tokens"] == len(PROMPT) - 1
-    assert ids_of(answer) == ids_of(roomy.complete(PROMPT))
+    assert cached(answer, "peer") == len(PROMPT) - 1
+    assert ids_of(answer) == ids_of(alone.complete(PROMPT))
 
 
-def test_hand_offs_that_wait_leave_the_long_request_its_room(checkpoint, roomy, folder):
-    prompts = [make_ids(2000, seed=seed)[0].tolist() for seed in range(3)]
+def test_hand_offs_that_wait_leave_the_long_request_its_room(checkpoint, alone, folder):
+    prompts = [make_prompt(2000, seed=seed) for seed in range(3)]
     with Cluster(folder) as cluster, ThreadPoolExecutor(3) as pool:
         giver = cluster.add_engine(checkpoint)
         taker = cluster.add_engine(checkpoint, *SMALL, store=cluster.add_store(ram="3M"))
@@ -208,4 +210,4 @@ def test_hand_offs_that_wait_leave_the_long_request_its_room(checkpoint, roomy, 
             )
         )
     for prompt, answer in zip(prompts, answers, strict=True):
-        assert_same(answer, roomy.complete(prompt), "cpu")
+        assert_same(answer, alone.complete(prompt), "cpu")

@@ -8,10 +8,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from models import VOCABULARY, make_ids
-from serving import MODEL_NAME, Server, ids_of, logprobs_of, save_model
+from models import VOCABULARY
+from references import TOLERANCE, check_rounding, load, reference, serve
+from serving import MODEL_NAME, Server, change_json, ids_of, logprobs_of, make_prompt, save_model
 
-TOLERANCE = 1e-3
 TRAINED = {"original_max_position_embeddings": 64, "rope_theta": 5000.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 32.0}
@@ -26,30 +26,10 @@ FAMILIES = {
 }
 
 
-def load(folder, dtype, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
-
-
-def reference(model, prompt, answer):
-    """The log-probabilities of every token, at each place in the answer."""
-    ids = torch.tensor([prompt + answer[:-1]], device=model.device)
-    with torch.no_grad():
-        logits = model(ids, logits_to_keep=len(answer)).logits[0]
-    return logits.float().log_softmax(-1).cpu()
-
-
-def chosen(logprobs, answer):
-    return logprobs[range(len(answer)), answer]
-
-
 def check_greedy(model, prompt, answer):
     expected = reference(model, prompt, ids_of(answer))
     assert ids_of(answer) == expected.argmax(-1).tolist()
     assert logprobs_of(answer) == pytest.approx(expected.amax(-1).tolist(), abs=TOLERANCE)
-
-
-def serve(folder, device, *flags):
-    return Server(folder, "--device", device.type, "--no-tokenizer", "--no-store", *flags)
 
 
 def write_as_transformers_4(folder):
@@ -68,7 +48,7 @@ def test_float32_gives_the_same_tokens_in_a_mixed_batch(family, folder, device):
     kind, changes = FAMILIES[family]
     model = save_model(folder, kind, shard_size="100KB", **changes)
     assert len(list(folder.glob("*.safetensors"))) > 1
-    prompts = [make_ids(count, seed=count)[0].tolist() for count in (1, 17, 150, 333)]
+    prompts = [make_prompt(count, seed=count) for count in (1, 17, 150, 333)]
     for _ in ("transformers 5", "transformers 4"):
         with (
             serve(folder, device, "--max-num-batched-tokens", 100) as server,
@@ -82,8 +62,7 @@ def test_float32_gives_the_same_tokens_in_a_mixed_batch(family, folder, device):
 
 
 def leave_rope_scaling_empty(folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": {}}))
+    change_json(folder / "config.json", rope_scaling={})
 
 
 def name_the_tied_weight_as_the_head(folder):
@@ -98,7 +77,7 @@ def test_what_other_tools_write_is_read_as_transformers_does(rewrite, folder, de
     kind, changes = FAMILIES["llama3"]
     save_model(folder, kind, **changes)
     rewrite(folder)
-    prompt = make_ids(100)[0].tolist()
+    prompt = make_prompt(100)
     with serve(folder, device) as server:
         check_greedy(load(folder, torch.float32), prompt, server.complete(prompt))
 
@@ -116,14 +95,11 @@ def test_what_other_tools_write_is_read_as_transformers_does(rewrite, folder, de
 def test_16_bits_err_at_most_twice_as_much_as_transformers(family, dtype, folder, device):
     kind, changes = FAMILIES[family]
     save_model(folder, kind, dtype, initializer_range=0.05, **changes)
-    prompt = make_ids(200)[0].tolist()
+    prompt = make_prompt(200)
     with serve(folder, device) as server:
         answer = server.complete(prompt, max_tokens=100, temperature=1, seed=1)
         assert str(dtype).removeprefix("torch.") in server.log()
-    ids = ids_of(answer)
-    exact = chosen(reference(load(folder, torch.float32), prompt, ids), ids)
-    theirs = chosen(reference(load(folder, dtype, device), prompt, ids), ids)
-    assert 0 < (torch.tensor(logprobs_of(answer)) - exact).norm() <= 2 * (theirs - exact).norm()
+    check_rounding(folder, dtype, device, prompt, answer)
 
 
 def test_smollm2_chats_as_in_transformers(smollm2, device):
@@ -144,7 +120,7 @@ def test_smollm2_chats_as_in_transformers(smollm2, device):
 @pytest.mark.parametrize("flags", [("--steps-in-flight", 2), ("--draft-tokens", 4)])
 def test_penalties_and_biases_change_the_logits_as_described(flags, folder, device):
     model = save_model(folder)
-    prompt = make_ids(30)[0].tolist()
+    prompt = make_prompt(30)
     favourite = 7
     fields = {"presence_penalty": 0.7, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
     with serve(folder, device, *flags) as server:
@@ -171,7 +147,7 @@ def test_penalties_and_biases_change_the_logits_as_described(flags, folder, devi
 
 def test_drafts_and_planning_ahead_change_no_answer(folder, device):
     save_model(folder)
-    prompt = make_ids(40)[0].tolist()
+    prompt = make_prompt(40)
     # With three tokens to choose from, an answer often repeats itself.
     fields = {"max_tokens": 120, "temperature": 2, "logit_bias": dict.fromkeys((3, 4, 5), 50)}
     answers = []
@@ -188,7 +164,7 @@ def test_drafts_and_planning_ahead_change_no_answer(folder, device):
 
 def test_the_generation_config_gives_defaults_and_stop_tokens(folder, device):
     save_model(folder)
-    prompt = make_ids(10)[0].tolist()
+    prompt = make_prompt(10)
     with serve(folder, device) as server:
         greedy = ids_of(server.complete(prompt, max_tokens=12))
     settings = {"top_k": 1, "temperature": 1.5, "eos_token_id": [VOCABULARY, greedy[6]]}

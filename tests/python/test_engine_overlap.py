@@ -2,22 +2,29 @@
 
 import contextlib
 import shutil
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from models import make_ids
-from serving import Server, assert_same, save_model, settle, sources
-from support import Store, eventually
+from serving import (
+    Server,
+    assert_same,
+    failures,
+    make_prompt,
+    running_store,
+    save_model,
+    settle,
+    sources,
+)
+from support import eventually
 
 LAYERS = 8
 SHAPE = {"num_hidden_layers": LAYERS, "num_key_value_heads": 4, "head_dim": 128}
 TOKEN_BYTES = 32 << 10
 CACHED = 1024
 POOL = CACHED + 64
-PREFIX, OTHER = make_ids(CACHED)[0].tolist(), make_ids(POOL - 1, seed=9)[0].tolist()
+PREFIX, OTHER = make_prompt(CACHED), make_prompt(POOL - 1, seed=9)
 
 
 @pytest.fixture(scope="module")
@@ -26,16 +33,6 @@ def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     save_model(folder, **SHAPE)
     return folder
-
-
-@contextlib.contextmanager
-def running_store(folder, **options):
-    store = Store(folder, **{"ram": "160MiB", "disk_size": None} | options)
-    store.start()
-    try:
-        yield store
-    finally:
-        store.stop()
 
 
 def serve(checkpoint, device, store, *flags):
@@ -100,7 +97,7 @@ def test_damage_beneath_a_step_voids_it_on_all_ranks(ranks, checkpoint, folder, 
             answer = server.complete([*PREFIX, 1])
             assert_same(answer, cold, device)
             assert sources(answer)[1] < CACHED
-            assert server.metric('engine_store_failures_total{operation="load"}') == 1
+            assert failures(server, "load") == 1
             assert_same(server.complete([*PREFIX, 1]), cold, device)  # from the device's blocks
             return overlapping_steps(server) > 0
 
@@ -120,11 +117,8 @@ def test_a_store_that_freezes_at_any_moment_of_a_hit_costs_only_time(checkpoint,
             answer = pool.submit(server.complete, [*PREFIX, 1])
             for _ in range(polls):
                 store.stat()
-            store.process.send_signal(signal.SIGSTOP)
-            try:
+            with store.frozen():
                 assert_same(answer.result(), cold, "cpu")
-            finally:
-                store.process.send_signal(signal.SIGCONT)
 
 
 @contextlib.contextmanager

@@ -4,18 +4,27 @@ import json
 import os
 import re
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
-from models import make_ids
-from serving import Server, ids_of, logprobs_of, save_model, serve_command
-from support import DEADLINE_S, eventually
+from serving import (
+    Server,
+    assert_alike,
+    cached,
+    failures,
+    ids_of,
+    logprobs_of,
+    make_prompt,
+    save_model,
+    serve_command,
+    settle,
+)
+from support import DEADLINE_S, eventually, run
 
-PROMPT = make_ids(300)[0].tolist()
+PROMPT = make_prompt(300)
 HIT = len(PROMPT) - 1
 BIASES = {"attention_bias": True, "mlp_bias": True}
 EIGHT_HEADS = {"num_attention_heads": 8, "head_dim": 64}
@@ -36,15 +45,6 @@ def is_gone(pid):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
-
-
-def cached(answer):
-    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def assert_alike(answer, expected):
-    assert ids_of(answer) == ids_of(expected)
-    assert logprobs_of(answer) == pytest.approx(logprobs_of(expected), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_load_that_fails_on_one_rank_is_recomputed_on_all(checkpoint, folder):
         file.write(data)
     with serve(checkpoint, 2, *disk) as server:
         answer = server.complete(PROMPT)
-        assert server.metric('engine_store_failures_total{operation="load"}') == 1
+        assert failures(server, "load") == 1
     assert cached(answer) == 256
     assert logprobs_of(answer) == logprobs_of(cold)
 
@@ -142,16 +142,16 @@ def test_a_load_waits_for_the_slowest_rank_even_after_an_abort(tier, checkpoint,
             assert server.metric("engine_steps_total") == 0
             assert server.metric('engine_kv_blocks{state="used"}') > 0
         os.kill(rank, signal.SIGCONT)
-        eventually(lambda: server.metric('engine_kv_blocks{state="used"}') == 0)
+        settle(server)
         assert_alike(server.complete(PROMPT), cold)
 
 
 def test_ranks_outlast_a_frozen_store_and_preemption(checkpoint, store):
-    prompts = [make_ids(400, seed=seed)[0].tolist() for seed in range(4)]
+    prompts = [make_prompt(400, seed=seed) for seed in range(4)]
     with serve(checkpoint, 2, "--store", store.socket, "--store-timeout-ms", 1000) as server:
         with store.frozen():
             frozen = server.complete(prompts, max_tokens=200, cache_salt="frozen")
-            eventually(lambda: server.metric('engine_kv_blocks{state="used"}') == 0)
+            settle(server)
         eventually(lambda: cached(server.complete(PROMPT[:10], max_tokens=1)) == 9)
         thawed = server.complete(prompts, max_tokens=200)
         assert server.metric("engine_resumed_tokens_total") > 0
@@ -205,9 +205,8 @@ def test_followers_outlast_a_signal_to_the_group_but_not_their_leader(checkpoint
     ],
 )
 def test_a_wrong_size_is_refused_once(flags, words, checkpoint):
-    command = serve_command(checkpoint, "--no-tokenizer", *flags)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
-    assert (done.returncode, done.stderr.count(words)) == (2, 1), done.stderr
+    log = run(*serve_command(checkpoint, "--no-tokenizer", *flags)[1:], status=2).stderr
+    assert log.count(words) == 1, log
 
 
 def test_more_ranks_than_gpus_need_a_flag(folder):
@@ -215,5 +214,4 @@ def test_more_ranks_than_gpus_need_a_flag(folder):
         pytest.skip("needs from 1 to 7 CUDA devices")
     save_model(folder, **EIGHT_HEADS)
     command = serve_command(folder, "--no-tokenizer", "--device", "cuda", "--tp", 8)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
-    assert (done.returncode, "see --share-gpus" in done.stderr) == (2, True), done.stderr
+    assert "see --share-gpus" in run(*command[1:], status=2).stderr

@@ -3,14 +3,12 @@
 import json
 import shutil
 import socket
-import subprocess
 
 import pytest
 import safetensors.torch
 import torch
 
-from serving import Server, save_chat_model, serve_command
-from support import DEADLINE_S
+from serving import Server, change_json, refusal, save_chat_model
 
 
 @pytest.fixture(scope="module")
@@ -23,18 +21,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def model(original, folder):
     return shutil.copytree(original, folder / "model")
-
-
-def refusal(model, *flags, status=1):
-    done = subprocess.run(
-        serve_command(model, *flags), capture_output=True, text=True, timeout=DEADLINE_S
-    )
-    assert done.returncode == status, done.stderr
-    return done.stderr.splitlines()[-1]
-
-
-def change_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
