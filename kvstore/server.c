@@ -20,8 +20,8 @@
 #define ACCEPT_PAUSE_NS (200 * NS_PER_MS)
 
 enum {
-    CLOSE_TIMEOUT_MS = 5000
-}; // for I/O that the kernel has begun
+    CLOSE_TIMEOUT_MS = 5000, // for I/O that the kernel has begun
+};
 
 struct server {
     struct listener listener;
@@ -196,14 +196,9 @@ static kvf_status watch_events(struct server *server)
 static void announce(const struct server *server, const struct store_config *config)
 {
     const struct store *store = server->connections.store;
-    uint64_t chunk_count = 0;
-    const struct space *space;
-    LIST_FOREACH(space, &store->catalog, link) {
-        chunk_count += space->chunk_count;
-    }
     if (config->disks.count > 0) {
-        LOG_INFO("found %" PRIu64 " chunks in the disk tier of %s, in %" PRIu64 " ms", chunk_count,
-                 format_size(config->disk_bytes).text,
+        LOG_INFO("found %" PRIu64 " chunks in the disk tier of %s, in %" PRIu64 " ms",
+                 store_occupancy(store).chunks, format_size(config->disk_bytes).text,
                  (clock_now_ns() - store->started_ns) / NS_PER_MS);
     }
     if (server->http) {

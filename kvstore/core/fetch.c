@@ -105,7 +105,7 @@ kvf_status fetch_admit(struct store *store, struct ticket *ticket)
     struct fetched_piece *pieces = ticket->reply.data;
     const struct claim *claims = ticket->claims.data;
     for (size_t i = 0; i < BUFFER_COUNT(ticket->claims, struct claim); i++) {
-        pieces[i].offset = (uint64_t)claims[i].shard->first_page[TIER_RAM] * PAGE_BYTES;
+        pieces[i].offset = shard_offset(claims[i].shard, TIER_RAM);
     }
     struct chunk **chunks = ticket->chunks.data;
     for (uint32_t i = 0; i < request->run_count; i++) {

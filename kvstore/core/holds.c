@@ -12,20 +12,12 @@ enum {
 struct hold {
     LIST_ENTRY(hold) link;
     uint64_t id;
-    const struct session *owner;
+    const void *owner;
     uint32_t chunk_count;
     struct chunk *chunks[];
 };
 
-void holds_close(struct holds *holds)
-{
-    for (struct hold *hold = LIST_FIRST(&holds->all), *next; hold; hold = next) {
-        next = LIST_NEXT(hold, link);
-        free(hold);
-    }
-}
-
-static struct hold *find_hold(const struct holds *holds, const struct session *owner, uint64_t id)
+static struct hold *find_hold(const struct holds *holds, const void *owner, uint64_t id)
 {
     struct hold *hold = LIST_FIRST(&holds->all);
     while (hold && (hold->id != id || hold->owner != owner)) {
@@ -45,20 +37,19 @@ static void end_hold(struct store *store, struct hold *hold)
     free(hold);
 }
 
-kvf_status hold_start(struct store *store, const struct session *owner,
-                      const struct hold_request *request, const kvf_digest *keys)
+kvf_status hold_start(struct store *store, const void *owner, uint64_t id, const kvf_digest *keys,
+                      uint32_t key_count)
 {
     struct holds *holds = &store->holds;
-    struct hold *replaced = find_hold(holds, owner, request->id);
-    if ((!replaced && holds->count >= MAX_HOLDS) ||
-        !index_has_room(&store->index, request->key_count, 0)) {
+    struct hold *replaced = find_hold(holds, owner, id);
+    if ((!replaced && holds->count >= MAX_HOLDS) || !index_has_room(&store->index, key_count, 0)) {
         return FAIL(KVF_BUSY, "the store has no room for another hold");
     }
-    struct hold *hold = malloc(sizeof *hold + request->key_count * sizeof(struct chunk *));
+    struct hold *hold = malloc(sizeof *hold + key_count * sizeof(struct chunk *));
     if (!hold) {
         return FAIL_NO_MEMORY();
     }
-    *hold = (struct hold){.id = request->id, .owner = owner, .chunk_count = request->key_count};
+    *hold = (struct hold){.id = id, .owner = owner, .chunk_count = key_count};
     for (uint32_t i = 0; i < hold->chunk_count; i++) {
         hold->chunks[i] = index_add(&store->index, &keys[i]);
         hold->chunks[i]->holds++;
@@ -79,7 +70,7 @@ bool handle_hold(struct store *store, struct session *session, struct message *m
     if (!keys) {
         return false;
     }
-    kvf_status status = hold_start(store, session, request, keys);
+    kvf_status status = hold_start(store, session, request->id, keys, request->key_count);
     if (status == KVF_OK) {
         session_reply(session, MESSAGE_HOLD, message->frame.id, NULL, 0);
     } else {
@@ -101,11 +92,11 @@ bool handle_unhold(struct store *store, struct session *session, struct message 
     return true;
 }
 
-void holds_forget(struct store *store, const struct session *session)
+void holds_forget(struct store *store, const void *owner)
 {
     for (struct hold *hold = LIST_FIRST(&store->holds.all), *next; hold; hold = next) {
         next = LIST_NEXT(hold, link);
-        if (hold->owner == session) {
+        if (hold->owner == owner) {
             end_hold(store, hold);
         }
     }

@@ -1,4 +1,4 @@
-// Holds keep keys from eviction, until their session ends them or goes.
+// Holds keep keys from eviction, until their owner ends them or goes.
 #ifndef KVFERRY_KVSTORE_CORE_HOLDS_H
 #define KVFERRY_KVSTORE_CORE_HOLDS_H
 
@@ -14,15 +14,14 @@ struct holds {
     uint32_t count;
 };
 
-void holds_close(struct holds *holds);
-
-// It replaces the owner's hold of the same id.
-kvf_status hold_start(struct store *store, const struct session *owner,
-                      const struct hold_request *request, const kvf_digest *keys);
+// `owner` is a session, a manifest, a pull or an offer, and only its address counts. This replaces
+// its hold of the same id.
+kvf_status hold_start(struct store *store, const void *owner, uint64_t id, const kvf_digest *keys,
+                      uint32_t key_count);
 bool handle_hold(struct store *store, struct session *session, struct message *message);
 bool handle_unhold(struct store *store, struct session *session, struct message *message);
 
-// Ends a session's holds.
-void holds_forget(struct store *store, const struct session *session);
+// Ends all of an owner's holds, which every owner does before it goes.
+void holds_forget(struct store *store, const void *owner);
 
 #endif

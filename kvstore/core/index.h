@@ -80,6 +80,17 @@ struct index {
     uint32_t bucket_count; // a power of two
 };
 
+static inline uint64_t shard_size_bytes(const struct shard *shard)
+{
+    return (uint64_t)shard->page_count * PAGE_BYTES;
+}
+
+// In the pool, or in its drive's data file.
+static inline uint64_t shard_offset(const struct shard *shard, enum tier tier)
+{
+    return (uint64_t)shard->first_page[tier] * PAGE_BYTES;
+}
+
 // The accessors give NULL for id 0.
 static inline struct chunk *index_chunk(const struct index *index, uint32_t id)
 {

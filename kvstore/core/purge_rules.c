@@ -1,7 +1,8 @@
 #include "kvstore/core/purge_rules.h"
 
+#include <string.h>
+
 #include "base/clock.h"
-#include "base/digest.h"
 #include "base/status.h"
 
 // The rule of that target, or NULL. Either way `*position` is where it belongs.

@@ -123,7 +123,7 @@ static kvf_status reserve_head(struct store *store, struct ticket *ticket, struc
             return KVF_PENDING;
         }
         shard->flags = SHARD_FILLING;
-        offset = (uint64_t)shard->first_page[TIER_RAM] * PAGE_BYTES;
+        offset = shard_offset(shard, TIER_RAM);
     }
     BUFFER_PUSH(&ticket->reply, offset);
     return ticket->reply.failed ? FAIL_NO_MEMORY() : KVF_OK;
@@ -170,7 +170,7 @@ kvf_status reserve_check(const struct store *store, const struct ticket *ticket)
     TRY(check_not_purged(store, request));
     TRY(check_fits(&store->pool, request, items));
     TRY(request->after_id != 0 ? check_parent(store, ticket, &items->parent) : KVF_OK);
-    for (uint32_t i = 0; i < request->common.run_count && ticket->patience_ns != 0; i++) {
+    for (uint32_t i = 0; i < request->common.run_count && ticket->patient_until_ns != 0; i++) {
         TRY(check_other_writers(&store->index, &items[i].run));
     }
     return KVF_OK;
@@ -207,9 +207,9 @@ static void publish(struct store *store, struct ticket *ticket, const kvf_digest
             !index_has_head(&store->index, claims[i].chunk, &run, shard->head, SHARD_READABLE);
         shard->flags ^=
             is_first ? SHARD_FILLING | SHARD_IN_RAM : 0; // the others die with the ticket
-        store->counters.compression_saved_bytes += shard_saved_bytes(
-            store->pool.memory + (uint64_t)shard->first_page[TIER_RAM] * PAGE_BYTES,
-            (uint64_t)shard->page_count * PAGE_BYTES, shard->layer_count);
+        store->counters.compression_saved_bytes +=
+            shard_saved_bytes(store->pool.memory + shard_offset(shard, TIER_RAM),
+                              shard_size_bytes(shard), shard->layer_count);
     }
     const struct fetch_request *request = ticket->body.data;
     struct chunk **chunks = ticket->chunks.data;

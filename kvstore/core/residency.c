@@ -187,10 +187,12 @@ struct chunk *residency_victim(struct store *store, enum tier tier)
     uint32_t id = 0;
     if (store->quotas.count > 0) {
         uint64_t tier_pages = store_occupancy(store).capacity_bytes[tier] / PAGE_BYTES;
-        id = policy_victim(
-            policy, quotas_exceeded(&store->quotas, store->party_pages[tier], tier_pages), 0);
+        id = policy_victim(policy,
+                           quotas_exceeded(&store->quotas, store->party_pages[tier], tier_pages),
+                           RANK_SUPERSEDED);
     }
-    return index_chunk(&store->index, id != 0 ? id : policy_victim(policy, ALL_PARTIES, 0));
+    id = id != 0 ? id : policy_victim(policy, ALL_PARTIES, RANK_SUPERSEDED);
+    return index_chunk(&store->index, id);
 }
 
 bool residency_evict(struct store *store, enum tier tier)

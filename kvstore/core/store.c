@@ -56,7 +56,6 @@ void store_close(struct store *store)
     handoffs_close(store);
     cluster_close(store);
     disk_tier_close(&store->disk);
-    holds_close(&store->holds);
     pool_close(&store->pool);
     for (size_t tier = 0; tier < TIERS; tier++) {
         policy_close(&store->policies[tier]);

@@ -106,7 +106,7 @@ struct session {
     LIST_ENTRY(session) watcher_link;
     LIST_HEAD(, ticket) tickets;
     uint32_t ticket_count;
-    uint64_t patience_ns;       // of its reserves with other writers; 0 for the usual
+    uint64_t patience_ns;       // of its tickets with other clients; 0 for the usual
     uint64_t overdue_pages;     // still claimed by tickets past their deadline
     uint64_t seen_write_errors; // by its last flush
 };
@@ -175,8 +175,9 @@ bool handle_lookup(struct store *store, struct session *session, struct message 
 bool handle_outcome(struct store *store, struct session *session, struct message *message);
 bool handle_purge(struct store *store, struct session *session, struct message *message);
 
-// `peers` may be NULL.
 struct peer_states;
+
+// `peers` may be NULL.
 void lookup_answer(struct store *store, struct session *session, uint64_t id,
                    const struct lookup_request *request, const struct peer_states *peers,
                    uint64_t started_ns);

@@ -155,7 +155,7 @@ static bool room_may_come(const struct store *store, const struct ticket *ticket
     const struct fetch_request *request = ticket->body.data;
     bool has_granted = !TAILQ_EMPTY(&store->tickets.in_state[TICKET_GRANTED]);
     if (!request->waits_for_disk) {
-        return has_granted && ticket->patience_ns != 0;
+        return has_granted && ticket->patient_until_ns != 0;
     }
     return has_granted || disk_is_busy(&store->disk) ||
            !TAILQ_EMPTY(&store->tickets.in_state[TICKET_READING]);
@@ -201,8 +201,8 @@ static bool try_to_admit(struct store *store, struct ticket *ticket)
 
 static uint64_t next_time_of(const struct ticket *ticket)
 {
-    bool is_patient = ticket->state == TICKET_WAITING && ticket->patience_ns != 0;
-    return is_patient ? MIN(ticket->patience_ns, ticket->deadline_ns) : ticket->deadline_ns;
+    bool is_patient = ticket->state == TICKET_WAITING && ticket->patient_until_ns != 0;
+    return is_patient ? MIN(ticket->patient_until_ns, ticket->deadline_ns) : ticket->deadline_ns;
 }
 
 bool ticket_start(struct store *store, struct session *session, const struct message *request)
@@ -221,7 +221,8 @@ bool ticket_start(struct store *store, struct session *session, const struct mes
     ticket->started_ns = clock_now_ns();
     ticket->deadline_ns =
         deadline_after_ms(((const struct fetch_request *)request->rest)->timeout_ms);
-    ticket->patience_ns = ticket->started_ns + MAX(session->patience_ns, PATIENCE_MS * NS_PER_MS);
+    ticket->patient_until_ns =
+        ticket->started_ns + MAX(session->patience_ns, PATIENCE_MS * NS_PER_MS);
     buffer_append(&ticket->body, request->rest, request->rest_bytes);
     LIST_INSERT_HEAD(&session->tickets, ticket, session_link);
     TAILQ_INSERT_TAIL(&store->tickets.in_state[TICKET_WAITING], ticket, state_link);
@@ -262,7 +263,8 @@ static void end_those_due(struct store *store, uint64_t now_ns)
         for (struct ticket *ticket = TAILQ_FIRST(&tickets->in_state[state]), *next; ticket;
              ticket = next) {
             next = TAILQ_NEXT(ticket, state_link);
-            ticket->patience_ns = ticket->patience_ns > now_ns ? ticket->patience_ns : 0;
+            ticket->patient_until_ns =
+                ticket->patient_until_ns > now_ns ? ticket->patient_until_ns : 0;
             if (ticket->deadline_ns > now_ns) {
                 tickets->next_deadline_ns = MIN(tickets->next_deadline_ns, next_time_of(ticket));
             } else if (state == TICKET_GRANTED && ticket->session->kind == SESSION_GUEST) {

@@ -47,7 +47,7 @@ struct ticket {
     enum obstacle obstacle;
     uint64_t started_ns;
     uint64_t deadline_ns;
-    uint64_t patience_ns; // until then a reserve waits for other clients; 0 once it has passed
+    uint64_t patient_until_ns; // with other clients, for room or a shard; 0 once it has passed
     uint64_t claimed_pages;
     struct buffer body;   // a copy of the request, which begins with a fetch_request
     struct buffer chunks; // of struct chunk *, pinned: one for each run

@@ -63,8 +63,7 @@ struct lmdb_commit {
     uint32_t magic;
     uint32_t version;
     uint64_t unused[2];
-    struct lmdb_tree
-        free_pages; // by the commit that freed them: a count, and their numbers falling
+    struct lmdb_tree free_pages; // by the commit that freed them: a count, and falling numbers
     struct lmdb_tree tables;
     uint64_t last_page;
     uint64_t id;

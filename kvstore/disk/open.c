@@ -13,7 +13,8 @@
 #define LATEST_RECOVERED_USE ((uint64_t)1 << 45)
 #define ORDER_SPANS (1U << 16)
 
-struct recovery {
+// One pass over a drive's index.
+struct scan {
     struct store *store;
     struct drive *drive;
     uint32_t next_page; // all before it is in use, or has been given to the allocator
@@ -49,29 +50,29 @@ static uint32_t page_count_of(const struct drive *drive)
     return (uint32_t)(drive->directory.data_bytes / PAGE_BYTES);
 }
 
-static uint8_t number_of(const struct recovery *recovery)
+static uint8_t number_of(const struct scan *scan)
 {
-    return (uint8_t)(recovery->drive - recovery->store->disk.drives);
+    return (uint8_t)(scan->drive - scan->store->disk.drives);
 }
 
-static kvf_status recover_purge(void *context, const struct purge_rule *rule)
+static kvf_status take_purge(void *context, const struct purge_rule *rule)
 {
-    return purge_rules_add(&((struct recovery *)context)->store->purges, rule);
+    return purge_rules_add(&((struct scan *)context)->store->purges, rule);
 }
 
-static kvf_status recover_space(void *context, const struct namespace_shape *shape,
-                                const char *description)
+static kvf_status take_space(void *context, const struct namespace_shape *shape,
+                             const char *description)
 {
-    struct recovery *recovery = context;
-    struct space *space = catalog_add(&recovery->store->catalog, shape, description);
+    struct scan *scan = context;
+    struct space *space = catalog_add(&scan->store->catalog, shape, description);
     if (!space) {
         return FAIL_NO_MEMORY();
     }
-    space->recorded_drives |= 1U << number_of(recovery);
+    space->recorded_drives |= 1U << number_of(scan);
     return KVF_OK;
 }
 
-static bool is_usable(const struct recovery *recovery, const struct run_record *record,
+static bool is_usable(const struct scan *scan, const struct run_record *record,
                       const struct space *space)
 {
     uint64_t end_page = record->first_page;
@@ -88,55 +89,53 @@ static bool is_usable(const struct recovery *recovery, const struct run_record *
         }
         end_page += shard->page_count;
     }
-    return record->first_page >= recovery->next_page &&
-           end_page <= page_count_of(recovery->drive) &&
+    return record->first_page >= scan->next_page && end_page <= page_count_of(scan->drive) &&
            !digest_equal(&record->key, &record->parent) &&
-           index_has_room(&recovery->store->index, 1, record->shard_count);
+           index_has_room(&scan->store->index, 1, record->shard_count);
 }
 
-static void free_up_to(struct recovery *recovery, uint32_t page)
+static void free_up_to(struct scan *scan, uint32_t page)
 {
-    extents_give(&recovery->drive->extents, recovery->next_page, page - recovery->next_page);
-    recovery->next_page = page;
+    extents_give(&scan->drive->extents, scan->next_page, page - scan->next_page);
+    scan->next_page = page;
 }
 
-static void add_shards(struct recovery *recovery, struct chunk *chunk,
-                       const struct run_record *record)
+static void add_shards(struct scan *scan, struct chunk *chunk, const struct run_record *record)
 {
-    free_up_to(recovery, record->first_page);
+    free_up_to(scan, record->first_page);
     for (uint32_t i = 0; i < record->shard_count; i++) {
         const struct recorded_shard *recorded = &record->shards[i];
         struct shard shard = {
             .page_count = recorded->page_count,
-            .first_page[TIER_DISK] = recovery->next_page,
+            .first_page[TIER_DISK] = scan->next_page,
             .head = recorded->head,
             .first_layer = recorded->first_layer,
             .layer_count = recorded->layer_count,
             .group = (uint8_t)recorded->group,
-            .drive = number_of(recovery),
+            .drive = number_of(scan),
             .flags = SHARD_ON_DISK | (i == 0 ? SHARD_RECORDED : 0),
         };
-        index_add_shard(&recovery->store->index, chunk, shard);
-        recovery->next_page += shard.page_count;
-        residency_count(recovery->store, chunk, &shard, TIER_DISK);
+        index_add_shard(&scan->store->index, chunk, shard);
+        scan->next_page += shard.page_count;
+        residency_count(scan->store, chunk, &shard, TIER_DISK);
     }
-    recovery->drive->record_count++;
-    recovery->drive->shard_count += record->shard_count;
+    scan->drive->record_count++;
+    scan->drive->shard_count += record->shard_count;
 }
 
-static kvf_status recover_run(void *context, uint32_t first_page, const struct run_record *record)
+static kvf_status take_run(void *context, uint32_t first_page, const struct run_record *record)
 {
-    struct recovery *recovery = context;
-    struct store *store = recovery->store;
-    if (recovery->drive->directory.lost_data) {
-        changes_delete_run(&recovery->drive->changes, first_page);
+    struct scan *scan = context;
+    struct store *store = scan->store;
+    if (scan->drive->directory.lost_data) {
+        changes_delete_run(&scan->drive->changes, first_page);
         return KVF_OK;
     }
     struct space *space = record ? catalog_find(&store->catalog, &record->namespace_id) : NULL;
     bool is_purged =
         record && record->generation <
                       purge_rules_latest(&store->purges, &record->namespace_id, &record->origin);
-    struct chunk *chunk = space && !is_purged && is_usable(recovery, record, space)
+    struct chunk *chunk = space && !is_purged && is_usable(scan, record, space)
                               ? index_add(&store->index, &record->key)
                               : NULL;
     if (chunk && !chunk->space) {
@@ -145,11 +144,11 @@ static kvf_status recover_run(void *context, uint32_t first_page, const struct r
         chunk->anchor = record->anchor;
     }
     if (!chunk || chunk->space != space) {
-        recovery->unusable_count += !is_purged;
-        changes_delete_run(&recovery->drive->changes, first_page);
+        scan->unusable_count += !is_purged;
+        changes_delete_run(&scan->drive->changes, first_page);
         return KVF_OK;
     }
-    add_shards(recovery, chunk, record);
+    add_shards(scan, chunk, record);
     chunk->usage = usage_at(chunk->usage, MAX((uint64_t)chunk->usage.time,
                                               MIN(record->last_use, LATEST_RECOVERED_USE)));
     store->reuse.now = MAX(store->reuse.now, (uint64_t)chunk->usage.time);
@@ -161,21 +160,21 @@ static kvf_status open_files(struct store *store, struct drive *drive, uint64_t 
     TRY(directory_prepare(&drive->directory, budget_bytes));
     TRY(extents_open(&drive->extents, page_count_of(drive), page_count_of(drive)));
     TRY(recovery_open(&drive->records, &drive->directory));
-    struct recovery recovery = {.store = store, .drive = drive};
-    struct record_visitor visitor = {&recovery, .purge = recover_purge, .space = recover_space};
+    struct scan scan = {.store = store, .drive = drive};
+    struct record_visitor visitor = {&scan, .purge = take_purge, .space = take_space};
     return records_visit(&drive->records, &visitor);
 }
 
 static kvf_status read_runs(struct store *store, struct drive *drive)
 {
-    struct recovery recovery = {.store = store, .drive = drive};
-    struct record_visitor visitor = {&recovery, .run = recover_run};
+    struct scan scan = {.store = store, .drive = drive};
+    struct record_visitor visitor = {&scan, .run = take_run};
     index_expect(&store->index, store->index.chunks.count + records_run_count(&drive->records));
     TRY(records_visit(&drive->records, &visitor));
-    free_up_to(&recovery, page_count_of(drive));
-    if (recovery.unusable_count > 0) {
+    free_up_to(&scan, page_count_of(drive));
+    if (scan.unusable_count > 0) {
         LOG_WARNING("dropped %" PRIu64 " records of %s that were damaged or lay beyond --disk-size",
-                    recovery.unusable_count, drive->directory.path.text);
+                    scan.unusable_count, drive->directory.path.text);
     }
     return KVF_OK;
 }

@@ -128,7 +128,7 @@ static bool take_room(struct store *store, struct drive *drive, struct chunk *ch
     shard->drive = (uint8_t)(drive - store->disk.drives);
     shard->flags |= SHARD_WRITING;
     residency_count(store, chunk, shard, TIER_DISK);
-    store->disk.allowance_bytes -= (double)shard->page_count * PAGE_BYTES;
+    store->disk.allowance_bytes -= (double)shard_size_bytes(shard);
     drive->shard_count++;
     return true;
 }

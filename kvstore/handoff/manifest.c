@@ -23,7 +23,6 @@ bool manifest_open(struct manifest *manifest, const struct handoff_request *requ
     *manifest = (struct manifest){
         .request = *request,
         .keys = memcpy(keys, request + 1, key_bytes),
-        .holder.kind = SESSION_OWN,
         .client = client,
         .frame = frame,
     };
@@ -37,7 +36,7 @@ static uint64_t share_bytes(const struct manifest *manifest, const struct budget
 
 void manifest_close(struct store *store, struct manifest *manifest, struct budget *budget)
 {
-    holds_forget(store, &manifest->holder);
+    holds_forget(store, manifest);
     manifest_leave_queue(manifest, budget);
     if (manifest->share == SHARE_GRANTED) {
         budget->granted_bytes -= share_bytes(manifest, budget);
@@ -85,8 +84,7 @@ bool manifest_admit(struct manifest *manifest, struct budget *budget)
 
 kvf_status manifest_hold(struct store *store, struct manifest *manifest)
 {
-    struct hold_request hold = {.id = 1, .key_count = manifest->request.key_count};
-    return hold_start(store, &manifest->holder, &hold, manifest->keys);
+    return hold_start(store, manifest, 0, manifest->keys, manifest->request.key_count);
 }
 
 static uint32_t needed_groups(const struct manifest *manifest, uint32_t index)

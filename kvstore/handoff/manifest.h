@@ -15,7 +15,6 @@ struct manifest {
     struct handoff_request request;
     kvf_digest *keys;
     uint32_t ready_count; // of chunks, from the first on, that have all that the decode needs
-    struct session holder;
 
     enum share_state share;
     TAILQ_ENTRY(manifest) waiting_link;

@@ -105,8 +105,8 @@ static bool check_suspect(struct store *store, struct message *message)
                                           shard->layer_count,
                                           chunk->token_count};
         if ((shard->flags & (SHARD_IN_RAM | SHARD_DEAD)) == SHARD_IN_RAM &&
-            shard_verify(store->pool.memory + (uint64_t)shard->first_page[TIER_RAM] * PAGE_BYTES,
-                         (uint64_t)shard->page_count * PAGE_BYTES, &identity) == KVF_CORRUPT) {
+            shard_verify(store->pool.memory + shard_offset(shard, TIER_RAM),
+                         shard_size_bytes(shard), &identity) == KVF_CORRUPT) {
             LOG_WARNING("chunk %.16s failed its checksum at a peer and here, and was dropped",
                         digest_to_hex(key).text);
             store->counters.checksum_failures++;

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "kvstore/core/residency.h"
 #include "kvstore/peers/state.h"
 
 #define MOST_OFFERED_BYTES (32 * MIB)
@@ -18,7 +17,6 @@ enum {
 };
 
 struct offer {
-    struct session holder;
     uint64_t page_count;
     uint32_t chunk_count;
     kvf_digest keys[MAX_OFFERED_CHUNKS]; // the leaf first
@@ -38,7 +36,7 @@ static void on_answered(struct store *store, const struct call *call, struct mes
         cluster->offered_up_to_pages -= offer->page_count;
         cluster->offer_again_ns = clock_now_ns() + PAUSE_AFTER_REFUSAL_NS;
     }
-    holds_forget(store, &offer->holder);
+    holds_forget(store, offer);
     cluster->offer_count--;
     free(offer);
 }
@@ -83,17 +81,15 @@ static bool make_offer(struct store *store, enum tier tier, uint64_t most_pages)
     if (!offer) {
         return false;
     }
-    offer->holder.kind = SESSION_OWN;
     gather(store, leaf, most_pages, offer);
     struct buffer body = {0};
     describe(store, offer, &body);
-    struct hold_request hold = {.id = 1, .key_count = offer->chunk_count};
-    bool is_made = hold_start(store, &offer->holder, &hold, offer->keys) == KVF_OK &&
+    bool is_made = hold_start(store, offer, 0, offer->keys, offer->chunk_count) == KVF_OK &&
                    peer_call(store, spare, MESSAGE_OFFER, &body,
                              (struct call){.on_reply = on_answered, .owner = offer});
     buffer_free(&body);
     if (!is_made) {
-        holds_forget(store, &offer->holder);
+        holds_forget(store, offer);
         free(offer);
         return false;
     }

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "kvstore/core/residency.h"
 #include "kvstore/peers/state.h"
 
 enum {

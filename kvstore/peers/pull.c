@@ -1,12 +1,10 @@
 // Brings the runs that we lack from whichever peers have them, in one part for each peer.
 //
-// A pull serves a client's fetch, a hand-off, or a peer's offer of chunks that it is about to
-// evict.
+// A pull serves a client's fetch, a hand-off, or a peer's offer of what it will soon evict.
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "kvstore/core/residency.h"
 #include "kvstore/peers/state.h"
 
 enum {
@@ -17,7 +15,6 @@ struct pull {
     struct search search; // of each run; first, so that a search leads back to its pull
     LIST_ENTRY(pull) link;
     struct buffer runs;
-    struct session holder; // of its chunks
     int32_t numa_node;
     uint64_t deadline_ns;
     uint64_t generation;
@@ -48,7 +45,7 @@ static void free_if_unwanted(struct store *store, struct pull *pull)
     if (pull->ticket || pull->asker) {
         return;
     }
-    holds_forget(store, &pull->holder);
+    holds_forget(store, pull);
     search_end(store->cluster, &pull->search);
     if (pull->part_count == 0) {
         LIST_REMOVE(pull, link);
@@ -183,7 +180,6 @@ static struct pull *pull_create(struct store *store, const struct fetch_request 
     *pull = (struct pull){
         .search = {.deadline_ns = clock_now_ns() + patience_ns(store->cluster),
                    .on_done = on_found},
-        .holder.kind = SESSION_OWN,
         .numa_node = request->numa_node,
         .deadline_ns = deadline_ns,
         .generation = store->purges.generation,
@@ -201,9 +197,8 @@ static struct pull *pull_create(struct store *store, const struct fetch_request 
             BUFFER_PUSH(&pull->search.keys, sought);
         }
     }
-    struct hold_request hold = {.id = 1, .key_count = request->run_count};
     if (!is_sound || keys.failed || pull->runs.failed || pull->search.keys.failed ||
-        hold_start(store, &pull->holder, &hold, keys.data) != KVF_OK) {
+        hold_start(store, pull, 0, keys.data, request->run_count) != KVF_OK) {
         free_if_unwanted(store, pull);
         pull = NULL;
     }

@@ -1,7 +1,7 @@
 // The cluster as /metrics and `stat` show it.
 #include "kvstore/peers/state.h"
 
-static bool has_etcd(const struct cluster *cluster)
+static bool is_registered(const struct cluster *cluster)
 {
     return cluster->membership && cluster->etcd->is_connected(cluster->membership);
 }
@@ -20,7 +20,7 @@ void cluster_metrics(struct store *store, struct buffer *out)
     metrics_sample(out, "directory_hints", NULL, NULL, cluster->directory.hint_count);
     if (cluster->membership) {
         metrics_declare(out, "etcd_up", "gauge", "1 while this node is registered in etcd.");
-        metrics_sample(out, "etcd_up", NULL, NULL, has_etcd(cluster));
+        metrics_sample(out, "etcd_up", NULL, NULL, is_registered(cluster));
     }
 }
 
@@ -62,5 +62,6 @@ json_t *cluster_json(struct store *store)
     return json_pack("{so sI sI so* so}", "address",
                      text_json(transport_address(cluster->transport)), "peers_up", up_count,
                      "directory_hints", (json_int_t)cluster->directory.hint_count, "etcd_up",
-                     cluster->membership ? json_boolean(has_etcd(cluster)) : NULL, "peers", peers);
+                     cluster->membership ? json_boolean(is_registered(cluster)) : NULL, "peers",
+                     peers);
 }

@@ -9,8 +9,8 @@
 
 #include "base/digest.h"
 #include "kvstore/peers/cluster.h"
-#include "kvstore/peers/directory.h"
 #include "kvstore/peers/etcd.h"
+#include "kvstore/peers/hint_table.h"
 #include "transport/transport.h"
 
 enum {
@@ -182,6 +182,9 @@ void search_start(struct store *store, struct search *search);
 void search_end(struct cluster *cluster, struct search *search);
 void searches_finish(struct store *store, uint64_t now_ns);
 uint64_t searches_deadline(const struct cluster *cluster);
+
+// ---- lookups.c ----
+
 void lookups_forget(struct store *store, const struct session *session);
 
 // ---- pull.c and part.c ----

@@ -1,5 +1,4 @@
-// The module's table, and the thread that stays registered with one of etcd's members after
-// another.
+// The module's table, and the thread that stays registered, through whichever endpoint works.
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -12,8 +11,7 @@
 #include "kvstore/peers/etcd/registry.h"
 
 enum {
-    // A silent etcd is noticed within half a lease, which leaves time to try another of its
-    // members.
+    // A silent etcd is noticed within half a lease, which leaves time to try another endpoint.
     RENEWALS_PER_LEASE = 4,
     SHORTEST_TIMEOUT_MS = 500,
     LONGEST_TIMEOUT_MS = 5000,

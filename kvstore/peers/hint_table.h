@@ -1,6 +1,6 @@
 // This node's share of the cluster's directory: which nodes say that they hold which keys.
-#ifndef KVFERRY_KVSTORE_PEERS_DIRECTORY_H
-#define KVFERRY_KVSTORE_PEERS_DIRECTORY_H
+#ifndef KVFERRY_KVSTORE_PEERS_HINT_TABLE_H
+#define KVFERRY_KVSTORE_PEERS_HINT_TABLE_H
 
 #include "base/buffer.h"
 #include "kvstore/core/arena.h"

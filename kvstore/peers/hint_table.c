@@ -1,4 +1,4 @@
-#include "kvstore/peers/directory.h"
+#include "kvstore/peers/hint_table.h"
 
 #include <stdlib.h>
 
