@@ -11,7 +11,7 @@ import pytest
 import kvferry
 from models import make_ids
 from serving import Server, ids_of, logprobs_of, save_model
-from support import DEADLINE_S, Store, eventually, make_namespace, plain_layers, same_bits
+from support import Store, eventually, make_namespace, plain_layers, run, same_bits
 
 ON_LOOPBACK = ["--net-devices", "lo", "--peer-timeout-ms", "10000"]
 LISTEN = ["--listen", "127.0.0.1:0", *ON_LOOPBACK]
@@ -40,12 +40,6 @@ def cluster(store):
 
 def await_peers(count, *stores):
     eventually(lambda: all(cluster(store)["peers_up"] == count for store in stores))
-
-
-def command(*words):
-    return subprocess.run(
-        [kvferry.command_path(), *words], capture_output=True, text=True, timeout=DEADLINE_S
-    )
 
 
 class Pair:
@@ -117,14 +111,14 @@ def test_stat_and_purge_show_the_cluster(start):
         eventually(lambda: pair.clients[1].lookup(prompt).peer_tokens == 128)
         assert pair.loads(prompt)
 
-        lines = command("stat", "--socket", second.socket).stdout.splitlines()
+        lines = run("stat", "--socket", second.socket).stdout.splitlines()
         assert any(line.startswith(address) and "ucx" in line for line in lines)
         assert any(line.startswith(away) and "DOWN" in line for line in lines)
         assert any("128 hit tokens" in line for line in lines)
-        assert command("purge", "--socket", second.socket, "--all", "--local").returncode == 0
+        run("purge", "--socket", second.socket, "--all", "--local")
         assert pair.loads(prompt)
-        done = command("purge", "--socket", second.socket, "--all")
-        assert (done.returncode, done.stdout) == (1, "purged 8 chunks\n")
+        done = run("purge", "--socket", second.socket, "--all", status=1)
+        assert done.stdout == "purged 8 chunks\n"
         assert f"missed {away}" in done.stderr
         assert not pair.loads(prompt)
 
@@ -152,8 +146,7 @@ def test_a_node_with_another_key_stays_out(start, folder):
     ],
 )
 def test_wrong_flags(folder, flags, words):
-    done = command("store", "--socket", folder / "sock", "--ram", "8M", *flags)
-    assert done.returncode != 0
+    done = run("store", "--socket", folder / "sock", "--ram", "8M", *flags, status=2)
     assert words in done.stderr
 
 

@@ -17,10 +17,7 @@ static void sigterm_flushes(void **state)
     world.faults->stall_writes = false;
     assert_int_equal(signal_store(0), 0);
     start_store_with_disk("1M", "16M");
-    kvf_match match = {.size = sizeof match};
-    assert_ok(kvf_lookup(world.client, text->prompt,
-                         &KVF_INIT(kvf_lookup_params, .timeout_ms = PATIENCE_MS), &match));
-    assert_int_equal(match.ram_tokens, 0);
+    assert_int_equal(look_up(world.client, text).ram_tokens, 0);
     assert_int_equal(restore_text(rank, text), LENGTH);
     assert_int_equal(stat_of("hit_tokens", "disk"), LENGTH);
     assert_ok(load_text(rank, text));

@@ -65,32 +65,42 @@ static void io_uring_writes_that_fail_are_misses(void **state)
     assert_int_equal(restore_text(rank, text), 6 * SMALL_CHUNK_TOKENS);
 }
 
+enum damage {
+    FLIPPED_BIT,
+    ZEROED_PAGE,
+    OTHER_HEAD,
+    OTHER_CHUNK,
+    WRONG_DIRECTORY,
+    CUT_SHORT,
+    DAMAGES,
+};
+
 // Each damages the third chunk, and nothing before it.
-static void damage_data(int kind)
+static void damage_data(enum damage kind)
 {
     char shards[2][SHARD_BYTES];
     off_t offset = (off_t)2 * SMALL_CHUNK_BYTES;
     int fd = open(drive_file("data").text, O_RDWR);
     assert_int_equal(pread(fd, shards, sizeof shards, offset), sizeof shards);
-    if (kind == 0) {
+    if (kind == FLIPPED_BIT) {
         shards[1][5000] ^= 0x10;
-    } else if (kind == 1) {
+    } else if (kind == ZEROED_PAGE) {
         memset(shards[0] + 4096, 0, 4096);
-    } else if (kind == 2) { // the other head
+    } else if (kind == OTHER_HEAD) {
         memcpy(shards[0], shards[1], SHARD_BYTES);
-    } else if (kind == 3) { // another chunk
+    } else if (kind == OTHER_CHUNK) {
         assert_int_equal(pread(fd, shards, sizeof shards, 0), sizeof shards);
-    } else if (kind == 4) { // the directory
+    } else if (kind == WRONG_DIRECTORY) {
         memset(shards[0] + 56, 0x7f, 8);
     }
     assert_int_equal(pwrite(fd, shards, sizeof shards, offset), sizeof shards);
-    assert_int_equal(kind == 5 ? ftruncate(fd, offset + 4096) : 0, 0);
+    assert_int_equal(kind == CUT_SHORT ? ftruncate(fd, offset + 4096) : 0, 0);
     close(fd);
 }
 
 static void damaged_data_is_a_counted_miss(void **state)
 {
-    for (int kind = 0; kind < 6; kind++) {
+    for (enum damage kind = 0; kind < DAMAGES; kind++) {
         start_store_with_disk("1M", "16M");
         store_text(rank, text);
         stop_store();

@@ -1,6 +1,5 @@
 // The life of a lease: its budget, its ends, and the faults of either side.
 #include <signal.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -61,6 +60,13 @@ static void prefill(const struct text *text, kvf_handoff_params params)
     assert_string_equal(state_of(give).node, nodes[PREFILL].address);
     store_text(ranks[PREFILL], text);
     kvf_handoff_finish(give);
+    kvf_handoff_free(give);
+}
+
+static void expect_refused_give(kvf_handoff_params params, kvf_status status, const char *words)
+{
+    kvf_handoff *give = give_on(PREFILL, params);
+    assert_error(kvf_handoff_wait(give), status, words);
     kvf_handoff_free(give);
 }
 
@@ -138,9 +144,7 @@ static void a_full_local_hit_or_an_abort_ends_the_lease(void **state)
     await_stat(PREFILL, "leases", NULL, 1);
     kvf_handoff_free(take);
     await_stat(PREFILL, "leases", NULL, 0);
-    kvf_handoff *late = give_on(PREFILL, params);
-    assert_error(kvf_handoff_wait(late), KVF_MISS, "has ended");
-    kvf_handoff_free(late);
+    expect_refused_give(params, KVF_MISS, "has ended");
 }
 
 static void a_prefill_that_gives_up_or_leaves_a_gap_ends_the_take_with_what_came(void **state)
@@ -204,9 +208,7 @@ static void gives_wait_in_turn_for_the_budget(void **state)
     assert_status(kvf_handoff_wait(impatient), KVF_TIMEOUT);
     kvf_handoff_params hasty = handoff_of(text_on(3));
     hasty.flags = KVF_HANDOFF_NO_WAIT;
-    kvf_handoff *refused = give_on(PREFILL, hasty);
-    assert_error(kvf_handoff_wait(refused), KVF_BUSY, "--handoff-ram");
-    kvf_handoff_free(refused);
+    expect_refused_give(hasty, KVF_BUSY, "--handoff-ram");
     expect_take(first, KVF_OK);
     await_stat(PREFILL, "leases", NULL, 3);
     assert_status(kvf_handoff_poll(large, NULL), KVF_PENDING);
@@ -315,9 +317,7 @@ static void a_store_that_is_told_to_stop_serves_its_leases_first(void **state)
     kill(world.store, SIGTERM);
     EVENTUALLY(count_in_log("waiting for 1 hand-offs") == 1)
         ;
-    kvf_handoff *refused = give_on(PREFILL, handoff_of(text));
-    assert_error(kvf_handoff_wait(refused), KVF_BUSY, "is stopping");
-    kvf_handoff_free(refused);
+    expect_refused_give(handoff_of(text), KVF_BUSY, "is stopping");
     expect_take(params, KVF_OK);
     enter_node(PREFILL);
     assert_int_equal(signal_store(0), 0);

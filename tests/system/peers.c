@@ -12,12 +12,11 @@ enum {
 };
 
 #define NO_FLAGS ((const char *const[]){NULL})
-#define WITH_DISK(index) FLAGS("--disk", nodes[index].disk.text, "--disk-size", "32MiB")
 
 static void start_with_disk(size_t index)
 {
     enter_node(index);
-    start_node(index, WITH_DISK(index));
+    start_node(index, FLAGS("--disk", nodes[index].disk.text, "--disk-size", "32MiB"));
 }
 
 static void a_prefix_and_its_tail_hit_on_every_node_in_any_layout(void **state)

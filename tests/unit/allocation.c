@@ -1,4 +1,4 @@
-// The extent allocator and the eviction order, each against the plainest model of it.
+// The extent allocator, against the plainest model of it.
 #include "kvstore/core/extents.h"
 #include "tests/support/oracle.h"
 
@@ -71,7 +71,7 @@ int main(int count, char **arguments)
 {
     begin_tests(count, arguments);
     const struct CMUnitTest tests[] = {
-        TEST(extents_are_the_lowest_that_fit_within_a_slab),
+        cmocka_unit_test(extents_are_the_lowest_that_fit_within_a_slab),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
