@@ -221,9 +221,9 @@ static kvf_status start_threads(struct disk_tier *disk, const struct store_confi
     bool wants_io_uring = !config->no_io_uring && config->read_limit_bytes == 0;
     for (struct drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
         int refusal = 0;
+        drive->read_limit_bytes = config->read_limit_bytes / disk->drive_count;
         struct drive_io_params params = {drive->directory.data_fd, wakeup_fd, &drive->records,
-                                         config->read_limit_bytes / disk->drive_count,
-                                         wants_io_uring};
+                                         drive->read_limit_bytes, wants_io_uring};
         TRY(drive_io_open(&params, &drive->io, &refusal));
         disk_probe(drive);
         if (refusal != 0) {

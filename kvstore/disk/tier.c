@@ -21,11 +21,24 @@ enum {
     MAX_ERRORS_IN_A_ROW = 16
 };
 
+static uint64_t job_bytes(const struct job *job)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < job->segment_count; i++) {
+        bytes += job->segments[i].size_bytes;
+    }
+    return bytes;
+}
+
 static void submit(struct drive *drive, struct job *job)
 {
     job->started_ns = clock_now_ns();
     if (drive->job_count++ == 0) {
         drive->last_heard_ns = job->started_ns;
+    }
+    if (job->kind == JOB_READ && drive->read_limit_bytes > 0) {
+        uint64_t wait_ns = divide_up(job_bytes(job), drive->read_limit_bytes) * NS_PER_SECOND;
+        drive->limit_wait_ns = MAX(drive->limit_wait_ns, wait_ns);
     }
     rate_begin(&drive->rates[job->kind], job->started_ns);
     drive_io_submit(drive->io, job);
@@ -70,15 +83,6 @@ bool disk_shard_follows(const struct shard *previous, const struct shard *shard)
            shard->first_page[TIER_DISK] == previous->first_page[TIER_DISK] + previous->page_count;
 }
 
-static uint64_t job_bytes(const struct job *job)
-{
-    uint64_t bytes = 0;
-    for (uint32_t i = 0; i < job->segment_count; i++) {
-        bytes += job->segments[i].size_bytes;
-    }
-    return bytes;
-}
-
 bool disk_submit(struct store *store, enum job_kind kind, struct chunk *chunk,
                  struct shard *const *shards, uint32_t count)
 {
@@ -88,11 +92,10 @@ bool disk_submit(struct store *store, enum job_kind kind, struct chunk *chunk,
     }
     job->kind = kind;
     job->chunk = chunk;
-    job->file_offset = (uint64_t)shards[0]->first_page[TIER_DISK] * PAGE_BYTES;
+    job->file_offset = shard_offset(shards[0], TIER_DISK);
     job->segment_count = count;
     for (uint32_t i = 0; i < count; i++) {
-        uint8_t *memory =
-            store->pool.memory + (uint64_t)shards[i]->first_page[TIER_RAM] * PAGE_BYTES;
+        uint8_t *memory = store->pool.memory + shard_offset(shards[i], TIER_RAM);
         job->segments[i] = (struct segment){memory, shards[i]->page_count * PAGE_BYTES, shards[i]};
     }
     struct drive *drive = &store->disk.drives[shards[0]->drive];
@@ -229,8 +232,8 @@ static uint64_t stall_deadline_ns(const struct disk_tier *disk, const struct dri
     if (drive->job_count == 0) {
         return NO_DEADLINE;
     }
-    return drive->grace_ends_ns != 0 ? drive->grace_ends_ns
-                                     : drive->last_heard_ns + disk->stall_timeout_ns;
+    uint64_t silence_ns = disk->stall_timeout_ns + drive->limit_wait_ns;
+    return drive->grace_ends_ns != 0 ? drive->grace_ends_ns : drive->last_heard_ns + silence_ns;
 }
 
 static void check_stall(struct store *store, struct drive *drive, uint64_t now_ns)

@@ -23,8 +23,10 @@ struct drive {
     bool failed;
     uint32_t errors_in_a_row;
     uint32_t job_count;
-    uint64_t last_heard_ns; // when a job last ended, or one began while there was none
-    uint64_t grace_ends_ns; // 0 unless it has been silent for the stall timeout
+    uint64_t last_heard_ns;    // when a job last ended, or one began while there was none
+    uint64_t grace_ends_ns;    // 0 unless it has been silent for the stall timeout
+    uint64_t read_limit_bytes; // its share, or 0
+    uint64_t limit_wait_ns;    // the longest that this has held a read back, which is no stall
     uint64_t writing_bytes;
     uint64_t record_count;
     uint64_t shard_count;

@@ -96,6 +96,24 @@ static void a_silent_drive_is_given_up(void **state)
     serves_on_without_its_drive("stopped answering");
 }
 
+// The limit stretches the chunk's one read to 2.5 s, which is more than the timeout and its grace.
+static void a_drive_that_keeps_to_its_read_limit_is_not_taken_for_silent(void **state)
+{
+    struct model *wide =
+        make_model((struct model){.chunk_tokens = SMALL_CHUNK_TOKENS,
+                                  .layer_count = 1,
+                                  .layers = {{.head_count = 20, .part_bytes = {8192}}}});
+    struct rank *reader = make_rank(wide, (struct layout){.max_tokens = SMALL_CHUNK_TOKENS});
+    struct text *stored = make_text(wide, (struct text){.length = SMALL_CHUNK_TOKENS});
+    start_store_with_disk("16M", "16M");
+    store_text(reader, stored);
+    stop_store();
+    start_store(FLAGS("--ram", "16M", "--disk", world.disks[0].text, "--disk-size", "16M",
+                      "--disk-read-limit", "1MiB", "--stall-timeout-ms", "1000"));
+    assert_ok(load_text(reader, stored));
+    assert_int_equal(count_in_log("giving up"), 0);
+}
+
 static void start_on_two_drives(void)
 {
     start_store(FLAGS("--ram", "1M", "--disk", world.disks[0].text, "--disk", world.disks[1].text,
@@ -153,6 +171,7 @@ int main(int count, char **arguments)
         DRIVE_TEST(an_index_cut_short_under_a_running_store_gives_the_drive_up),
         DRIVE_TEST(a_store_that_was_stopped_keeps_its_drive),
         DRIVE_TEST(a_silent_drive_is_given_up),
+        DRIVE_TEST(a_drive_that_keeps_to_its_read_limit_is_not_taken_for_silent),
         DRIVE_TEST(a_failed_drive_loses_only_its_chunks),
         DRIVE_TEST(what_ram_has_of_a_failed_drive_moves_to_another),
     };
