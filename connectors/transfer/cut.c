@@ -78,7 +78,7 @@ static uint32_t choose_band_layers(const kvf_op *op, uint64_t pool_bytes)
     }
     uint64_t chunk_count =
         divide_up(plan->end_token, plan->space->shape.chunk_tokens) - plan->first_chunk;
-    uint64_t step_bytes = moved_bytes * MIN(chunk_count, MAX_STEP_CHUNKS) / chunk_count;
+    uint64_t step_bytes = divide_up(moved_bytes * MIN(chunk_count, MAX_STEP_CHUNKS), chunk_count);
     ASSERT(step_bytes > 0);
     return (uint32_t)MIN(divide_up(LEAST_STEP_BYTES * layer_count, step_bytes),
                          divide_up(layer_count, LEAST_BANDS));

@@ -53,6 +53,22 @@ static void every_kind_of_layer_arrives_whichever_ranks_stored_it(void **state)
     assert_int_equal(stat_of("hit_tokens", "ram"), TOKENS); // by the one that has the first layer
 }
 
+// So many chunks that the bytes of a step, averaged over them, are fewer than one.
+static void a_short_window_may_end_a_prompt_of_very_many_chunks(void **state)
+{
+    enum {
+        TOKENS = 140000
+    };
+    start_store(FLAGS("--ram", "1M"));
+    struct model *sliding = make_model((struct model){
+        .chunk_tokens = 1, .layer_count = 1, .layers = {{KVF_ATTENTION_SLIDING, 2, 1, {16}}}});
+    struct text *long_text = make_text(sliding, (struct text){.length = TOKENS});
+    struct rank *reader =
+        make_rank(sliding, (struct layout){.block_tokens = 1, .max_tokens = TOKENS});
+    rank_drop_sliding_blocks(reader, TOKENS - 1);
+    assert_status(run_load(reader, by_layer(reader, long_text)), KVF_MISS);
+}
+
 static void the_layers_before_a_damaged_one_are_whole(void **state)
 {
     start_store(FLAGS("--ram", "8M"));
@@ -138,6 +154,7 @@ int main(int count, char **arguments)
     begin_tests(count, arguments);
     const struct CMUnitTest tests[] = {
         TEST(every_kind_of_layer_arrives_whichever_ranks_stored_it),
+        TEST(a_short_window_may_end_a_prompt_of_very_many_chunks),
         DRIVE_TEST(the_layers_before_a_damaged_one_are_whole),
         DRIVE_TEST(waiting_for_a_layer_can_run_out_and_the_load_go_on),
         DRIVE_TEST(the_engine_gives_up_a_layer_that_does_not_come),
