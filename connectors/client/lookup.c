@@ -133,7 +133,8 @@ static kvf_status match_tails(struct lookup *lookup)
 static kvf_status run_lookup(struct lookup *lookup)
 {
     TRY(match_full_chunks(lookup));
-    TRY(match_tails(lookup));
+    // A prompt of keys has no tails, though prompts of tokens may have left some under its root.
+    TRY(lookup->prompt->is_foreign ? KVF_OK : match_tails(lookup));
     kvf_match *best = &lookup->matcher.best;
     best->fetch_ms = matcher_fetch_ms(&lookup->matcher, &lookup->chain.counts);
     bool could_be_longer =

@@ -212,17 +212,23 @@ const kvf_digest *prompt_chain(kvf_prompt *prompt, uint32_t chunk_count)
     return prompt->keys.failed ? NULL : prompt->keys.data;
 }
 
-kvf_status kvf_prompt_key(kvf_prompt *prompt, uint32_t end_token, kvf_digest *key)
+kvf_status prompt_check_end(const kvf_prompt *prompt, uint32_t end_token)
 {
     if (end_token > kvf_prompt_length(prompt)) {
         return FAIL(KVF_INVALID, "token %u is past the prompt's %u", end_token,
                     kvf_prompt_length(prompt));
     }
-    uint32_t chunk_tokens = prompt->space->shape.chunk_tokens;
-    if (prompt->is_foreign && end_token % chunk_tokens != 0) {
+    if (prompt->is_foreign && end_token % prompt->space->shape.chunk_tokens != 0) {
         return FAIL(KVF_INVALID, "a prompt of keys has only whole chunks: none ends at token %u",
                     end_token);
     }
+    return KVF_OK;
+}
+
+kvf_status kvf_prompt_key(kvf_prompt *prompt, uint32_t end_token, kvf_digest *key)
+{
+    TRY(prompt_check_end(prompt, end_token));
+    uint32_t chunk_tokens = prompt->space->shape.chunk_tokens;
     uint32_t full_count = end_token / chunk_tokens;
     const kvf_digest *chain = prompt_chain(prompt, full_count);
     if (!chain) {

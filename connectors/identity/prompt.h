@@ -19,6 +19,9 @@ struct kvf_prompt {
 // used. NULL for lack of memory.
 const kvf_digest *prompt_chain(kvf_prompt *prompt, uint32_t chunk_count);
 
+// KVF_INVALID unless a chunk of this prompt can end at `end_token`.
+kvf_status prompt_check_end(const kvf_prompt *prompt, uint32_t end_token);
+
 // The anchor of the chunk that ends at `end_token`, whose key has been made. It comes from the key
 // of chunk 1, 4, 16, 64 and so on, whichever is the last that is full; else, and for foreign keys,
 // from the root. A chain thus has few anchors, and chains that part soon have different ones.

@@ -96,6 +96,7 @@ static kvf_status read_tokens(struct plan *plan, const kvf_transfer_params *para
                                                                 : params->first_token;
     plan->end_token = params->end_token;
     plan->stored_end = (uint32_t)MIN(stored_tokens, round_up(params->end_token, chunk_tokens));
+    TRY(is_empty ? KVF_OK : prompt_check_end(params->prompt, plan->stored_end));
     size_t key_count = 1 + divide_up(plan->stored_end, chunk_tokens) - plan->first_chunk;
     return buffer_extend(&plan->keys, key_count * sizeof(kvf_digest)) &&
                    buffer_extend(&plan->anchors, key_count * sizeof(uint16_t))

@@ -93,6 +93,35 @@ static void another_salt_tenant_or_checkpoint_misses(void **state)
     assert_ok(load_text(rank, text_of(model, 40)));
 }
 
+static struct text *text_of_two_keys(const struct model *model)
+{
+    struct text *text = text_of(model, 0);
+    assert_ok(kvf_prompt_append_keys(text->prompt, (kvf_digest[]){{{1}}, {{2}}}, 2));
+    text->length = kvf_prompt_length(text->prompt);
+    return text;
+}
+
+static void a_prompt_of_keys_passes_over_the_tails_of_others(void **state)
+{
+    struct model *model = make_small_model();
+    store_text(make_rank(model, (struct layout){.max_tokens = 5}), text_of(model, 5));
+    assert_int_equal(match_of(text_of_two_keys(model), 0, 0).tokens, 0);
+}
+
+static void a_prompt_of_keys_refuses_a_tail_and_stays_usable(void **state)
+{
+    struct model *model = make_small_model();
+    struct text *text = text_of_two_keys(model);
+    struct rank *rank = make_rank(model, (struct layout){.max_tokens = text->length});
+    kvf_transfer_params part = transfer_of(rank, text);
+    part.end_token = 20;
+    assert_error(run_store(rank, part), KVF_INVALID, "none ends at token 20");
+    assert_error(run_load(rank, part), KVF_INVALID, "none ends at token 20");
+    assert_ok(run_store(rank, transfer_of(rank, text)));
+    part.stored_tokens = text->length;
+    assert_ok(run_load(rank, part));
+}
+
 static void a_sliding_layer_needs_and_loads_only_its_window(void **state)
 {
     struct model *model = make_model((struct model){
@@ -189,6 +218,8 @@ int main(int count, char **arguments)
         TEST_AFTER(start, a_tail_of_other_tokens_is_no_hit),
         TEST_AFTER(start, a_lookup_keeps_to_the_callers_limits),
         TEST_AFTER(start, another_salt_tenant_or_checkpoint_misses),
+        TEST_AFTER(start, a_prompt_of_keys_passes_over_the_tails_of_others),
+        TEST_AFTER(start, a_prompt_of_keys_refuses_a_tail_and_stays_usable),
         TEST_AFTER(start, a_sliding_layer_needs_and_loads_only_its_window),
         TEST_AFTER(start, a_model_of_sliding_layers_alone_needs_no_earlier_chunk),
         TEST_AFTER(start, state_hits_only_where_a_snapshot_was_taken),
