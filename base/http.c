@@ -1,19 +1,17 @@
 #include "base/http.h"
 
 #include <errno.h>
-#include <net/if.h>
-#include <netdb.h>
-#include <netinet/tcp.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include <event2/buffer.h>
 #include <event2/listener.h>
 
+#include "base/address.h"
 #include "base/log.h"
 #include "base/private_fd.h"
 #include "base/status.h"
-#include "base/text.h"
 
 enum {
     MAX_REQUEST_BYTES = 16 * 1024,
@@ -26,47 +24,16 @@ struct http_server {
     struct evconnlistener *listener; // `http` frees it
     struct event *knocked;
     struct event *pause_over;
+    union socket_address address;
     int fd;
 };
 
-static kvf_status resolve(const char *address, struct addrinfo **found)
+static kvf_status listen_on(struct http_server *server, const char *address)
 {
-    const char *colon = strrchr(address, ':');
-    const char *port = colon ? colon + 1 : address;
-    uint64_t port_number = 0;
-    if (parse_count(port, &port_number) != KVF_OK || port_number > UINT16_MAX) {
-        return FAIL(KVF_INVALID, "'%s' is not HOST:PORT with a port up to 65535", address);
-    }
-    char host[NI_MAXHOST] = "127.0.0.1";
-    if (colon && colon > address) {
-        int brackets = *address == '[' && colon[-1] == ']';
-        snprintf(host, sizeof host, "%.*s", (int)(colon - address) - 2 * brackets,
-                 address + brackets);
-    }
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    int error = getaddrinfo(host, port, &hints, found);
-    if (error != 0) {
-        return FAIL(KVF_INVALID, "cannot resolve '%s': %s", host, gai_strerror(error));
-    }
-    return KVF_OK;
-}
-
-static kvf_status listen_on(const char *address, int *fd)
-{
-    struct addrinfo *found = NULL;
-    TRY(resolve(address, &found));
-    int on = 1;
-    *fd = private_fd(socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    bool listening = *fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-                     setsockopt(*fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0 &&
-                     bind(*fd, found->ai_addr, found->ai_addrlen) == 0 &&
-                     listen(*fd, SOMAXCONN) == 0;
-    int error = errno;
-    freeaddrinfo(found);
-    if (!listening) {
-        return FAIL(KVF_IO_ERROR, "cannot listen on %s: %s", address, error_text(error));
-    }
-    return KVF_OK;
+    struct resolved resolved;
+    TRY(address_resolve(address, true, &resolved));
+    server->address = resolved.items[0];
+    return address_listen(address, &server->address, &server->fd);
 }
 
 static void answer_health(struct evhttp_request *request, void *context)
@@ -136,7 +103,7 @@ kvf_status http_open(struct event_base *events, const char *address, struct http
         return FAIL_NO_MEMORY();
     }
     opened->fd = -1;
-    kvf_status status = listen_on(address, &opened->fd);
+    kvf_status status = listen_on(opened, address);
     if (status == KVF_OK) {
         status = start_serving(opened, events);
     }
@@ -156,23 +123,15 @@ kvf_status http_route(struct http_server *server, const char *path,
 
 uint16_t http_port(const struct http_server *server)
 {
-    struct sockaddr_in6 address = {0}; // the port lies at the same place for IPv4
-    socklen_t length = sizeof address;
-    getsockname(server->fd, (struct sockaddr *)&address, &length);
-    return ntohs(address.sin6_port);
+    return address_port(&server->address);
 }
 
 struct http_url http_url(const struct http_server *server)
 {
-    struct sockaddr_in6 address = {0};
-    socklen_t length = sizeof address;
-    char host[INET6_ADDRSTRLEN + IF_NAMESIZE] = "";
-    getsockname(server->fd, (struct sockaddr *)&address, &length);
-    getnameinfo((struct sockaddr *)&address, length, host, sizeof host, NULL, 0, NI_NUMERICHOST);
+    struct address_text address =
+        address_join(address_host(&server->address).text, http_port(server));
     struct http_url url;
-    snprintf(url.text, sizeof url.text,
-             address.sin6_family == AF_INET6 ? "http://[%s]:%u" : "http://%s:%u", host,
-             http_port(server));
+    snprintf(url.text, sizeof url.text, "http://%s", address.text);
     return url;
 }
 

@@ -18,7 +18,7 @@ kvf_status http_route(struct http_server *server, const char *path,
 uint16_t http_port(const struct http_server *server);
 
 struct http_url {
-    char text[96];
+    char text[sizeof "http://" + KVF_NODE_BYTES];
 };
 
 // "http://HOST:PORT", in numbers.

@@ -2,7 +2,7 @@
 #ifndef KVFERRY_TRANSPORT_CARDS_H
 #define KVFERRY_TRANSPORT_CARDS_H
 
-#include "transport/address.h"
+#include "base/address.h"
 #include "transport/backend.h"
 
 enum {

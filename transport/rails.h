@@ -4,6 +4,7 @@
 
 #include "base/thread_pool.h"
 #include "transport/cards.h"
+#include "transport/transport.h"
 
 struct rails {
     const char *backend_name;

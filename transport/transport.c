@@ -23,14 +23,7 @@ static kvf_status listen_on(struct transport *transport, const char *name,
         return FAIL(KVF_INVALID,
                     "listening on %s, beyond loopback, needs a cluster key: give --key-file", name);
     }
-    int fd = transport->listener_fd =
-        private_fd(socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
-        bind(fd, &address->any, sizeof *address) != 0 || listen(fd, SOMAXCONN) != 0 ||
-        getsockname(fd, &address->any, &(socklen_t){sizeof *address}) != 0) {
-        return FAIL(KVF_IO_ERROR, "cannot listen on %s: %s", name, error_text(errno));
-    }
-    return KVF_OK;
+    return address_listen(name, address, &transport->listener_fd);
 }
 
 // No peer can call a wildcard, so the machine's name stands for it.
@@ -46,7 +39,7 @@ static kvf_status name_self(struct transport *transport, const char *own_address
     } else if (address_is_wildcard(listening)) {
         gethostname(host.text, sizeof host.text - 1);
     }
-    struct address_text own = address_join(host.text, port ? port : ntohs(listening->v4.sin_port));
+    struct address_text own = address_join(host.text, port ? port : address_port(listening));
     snprintf(transport->hello.address, sizeof transport->hello.address, "%s", own.text);
     return KVF_OK;
 }

@@ -8,13 +8,13 @@
 #include "kvferry.h"
 
 enum {
-    TRANSPORT_ADDRESS_BYTES = 272,
+    TRANSPORT_ADDRESS_BYTES = KVF_NODE_BYTES,
     TRANSPORT_MAX_MESSAGE_BYTES = 8 << 20,
 };
 
 struct transport_params {
     const char *backend;        // "ucx" or "libfabric"; NULL is the default of those that load
-    const char *listen_address; // as http_open takes it, or NULL; beyond loopback only with a key
+    const char *listen_address; // HOST:PORT, or NULL; beyond loopback only with a key
     const char *own_address;    // how peers reach this node; NULL is as it listens
     const char *key_file;       // or NULL. One key a line: two during a rotation
     const char *devices;        // "mlx5_0,mlx5_1", "eth0" or "shm"; NULL is all RDMA cards, or TCP

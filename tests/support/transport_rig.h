@@ -2,8 +2,9 @@
 #ifndef KVFERRY_TESTS_SUPPORT_TRANSPORT_RIG_H
 #define KVFERRY_TESTS_SUPPORT_TRANSPORT_RIG_H
 
+#include "base/address.h"
 #include "tests/support/harness.h"
-#include "transport/address.h"
+#include "transport/transport.h"
 
 #define NODE_MEMORY_BYTES (8 * MIB)
 #define BLANK 0xEE
