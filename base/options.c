@@ -10,7 +10,8 @@
 
 enum {
     NAME_BYTES = 64,
-    MAX_FLAGS = 64
+    MAX_FLAGS = 64,
+    LEAST_ALIKE = 3, // first letters, for one flag to be suggested for another
 };
 
 static kvf_status list_add(struct text_list *list, const char *item)
@@ -98,10 +99,6 @@ static kvf_status read_variable(const struct flag *flag, void *value)
         flag->kind == OPTION_LIST ? split_list(text, value) : set_value(flag, text, value);
     return status == KVF_OK ? KVF_OK : FAIL(status, "%s: %s", name, kvf_last_error());
 }
-
-enum {
-    LEAST_ALIKE = 3
-};
 
 // How many letters they begin with alike, and a little more if they are equally long.
 static size_t likeness(const char *known, const char *name, size_t name_length)

@@ -39,6 +39,15 @@ kvf_status params_read(void *ours, size_t our_size, const void *theirs, size_t i
     return KVF_OK;
 }
 
+kvf_status params_check_flags(uint32_t flags, uint32_t known)
+{
+    if (flags & ~known) {
+        return FAIL(KVF_UNSUPPORTED, "libkvferry %s does not know the flags %#x", kvf_version(),
+                    flags & ~known);
+    }
+    return KVF_OK;
+}
+
 kvf_status params_clear(void *theirs, const char *what)
 {
     TRY(check_size(theirs, what));

@@ -11,6 +11,9 @@ kvf_status params_read(void *ours, size_t our_size, const void *theirs, size_t i
 
 #define PARAMS_READ(ours, theirs) params_read((ours), sizeof *(ours), (theirs), 0, #theirs)
 
+// KVF_UNSUPPORTED for any bit of `flags` that `known` lacks.
+kvf_status params_check_flags(uint32_t flags, uint32_t known);
+
 // Zeroes a structure that we are to fill, but for its `size`.
 kvf_status params_clear(void *theirs, const char *what);
 

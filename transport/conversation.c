@@ -1,6 +1,5 @@
 // The reading side of a link's TCP connection: the handshake, and then frames. See protocol.h.
 #include <errno.h>
-#include <stdio.h>
 #include <string.h>
 
 #include <xxhash.h>

@@ -17,11 +17,6 @@
 // Copiers work for this long before the transport's thread looks at its other business.
 #define COPY_NS (NS_PER_MS / 2)
 
-static bool lies_within(uint64_t offset, uint64_t size_bytes, uint64_t memory_bytes)
-{
-    return offset <= memory_bytes && size_bytes <= memory_bytes - offset;
-}
-
 static bool may_read(const struct link *link, const struct read *read)
 {
     if (!link->bulk || link->is_incoming) {

@@ -115,6 +115,11 @@ struct transport {
     size_t refusal_count;
 };
 
+static inline bool lies_within(uint64_t offset, uint64_t size_bytes, uint64_t memory_bytes)
+{
+    return offset <= memory_bytes && size_bytes <= memory_bytes - offset;
+}
+
 // ---- notices.c: any thread, without the lock ----
 
 struct notice *notice_new(enum transport_event_kind kind, link_id link, size_t room_bytes);

@@ -189,8 +189,7 @@ kvf_status transport_read(struct transport *transport, link_id id,
                           const struct transport_piece *pieces, size_t piece_count, uint64_t tag)
 {
     for (size_t i = 0; i < piece_count; i++) {
-        if (pieces[i].local_offset > transport->memory_bytes ||
-            pieces[i].size_bytes > transport->memory_bytes - pieces[i].local_offset) {
+        if (!lies_within(pieces[i].local_offset, pieces[i].size_bytes, transport->memory_bytes)) {
             return FAIL(KVF_INVALID, "piece %zu of a read would land outside our memory", i);
         }
     }

@@ -25,10 +25,7 @@ enum {
 
 static kvf_status check_params(const kvf_client_params *params)
 {
-    if (params->flags & ~(uint32_t)KNOWN_FLAGS) {
-        return FAIL(KVF_UNSUPPORTED, "flags 0x%x has a bit that libkvferry %s does not know",
-                    params->flags, kvf_version());
-    }
+    TRY(params_check_flags(params->flags, KNOWN_FLAGS));
     if (params->store_flags && !(params->flags & KVF_CLIENT_EMBED)) {
         return FAIL(KVF_INVALID, "store_flags are for an embedded store: set KVF_CLIENT_EMBED");
     }

@@ -55,7 +55,7 @@ struct kvf_client {
     struct buffer output;
     bool awaits_writable;     // the link's thread knows that there is output left
     uint64_t link_wakes_ns;   // when its wait ends at the latest
-    uint64_t silent_since_ns; // when a call timed out, if nothing has been heard since; or 0
+    uint64_t silent_since_ns; // when a lookup timed out, if nothing has been heard since; or 0
     uint64_t last_id;
     LIST_HEAD(, call) calls;
     LIST_HEAD(, kvf_handoff) handoffs;

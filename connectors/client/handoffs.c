@@ -124,10 +124,7 @@ static kvf_status check(const kvf_client *client, kvf_handoff_params *params, bo
         return FAIL(KVF_INVALID, "a take needs the giver's node, in under %d bytes",
                     KVF_NODE_BYTES);
     }
-    if (params->flags & ~(uint32_t)(KVF_HANDOFF_EARLY | KVF_HANDOFF_NO_WAIT)) {
-        return FAIL(KVF_UNSUPPORTED, "libkvferry %s does not know the hand-off flags %#x",
-                    kvf_version(), params->flags);
-    }
+    TRY(params_check_flags(params->flags, KVF_HANDOFF_EARLY | KVF_HANDOFF_NO_WAIT));
     params->end_token = params->end_token ? params->end_token : kvf_prompt_length(params->prompt);
     params->timeout_ms = params->timeout_ms ? params->timeout_ms : DEFAULT_TIMEOUT_MS;
     return KVF_OK;

@@ -167,10 +167,7 @@ kvf_status kvf_lookup(kvf_client *client, kvf_prompt *prompt, const kvf_lookup_p
     if (!client || !prompt) {
         return FAIL(KVF_INVALID, "the %s is NULL", client ? "prompt" : "client");
     }
-    if (own.flags & ~KVF_LOOKUP_LOCAL) {
-        return FAIL(KVF_UNSUPPORTED, "libkvferry %s does not know the lookup flags %#x",
-                    kvf_version(), own.flags);
-    }
+    TRY(params_check_flags(own.flags, KVF_LOOKUP_LOCAL));
     uint32_t length = kvf_prompt_length(prompt);
     struct lookup lookup = {
         .client = client,

@@ -21,7 +21,7 @@ struct mapping {
     uint8_t *memory; // NULL without a store
     uint64_t size_bytes;
     uint64_t slab_bytes;
-    uint64_t compresses; // as the store's hello has it
+    uint64_t compresses; // a bit for each kvf_memory whose stores are to be coded
     uint32_t slab_count;
     _Atomic uint8_t *slabs;  // their states
     atomic_uint wanted_slab; // where the pinner should go on

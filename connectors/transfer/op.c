@@ -68,10 +68,7 @@ static kvf_status submit(enum kv_direction direction, kvf_pages *pages,
     if (!pages || !own.prompt) {
         return FAIL(KVF_INVALID, "a transfer needs pages and a prompt");
     }
-    if (own.flags & ~(uint32_t)KNOWN_FLAGS) {
-        return FAIL(KVF_UNSUPPORTED, "flags 0x%x has a bit that libkvferry %s does not know",
-                    own.flags, kvf_version());
-    }
+    TRY(params_check_flags(own.flags, KNOWN_FLAGS));
     kvf_op *op = calloc(1, sizeof *op);
     if (!op) {
         return FAIL_NO_MEMORY();

@@ -4,7 +4,8 @@
 //   a load:   PLANNED ->                       ASKED -> MOVING ->                         DONE
 //   a store:  PLANNED -> MEASURING -> SIZED -> ASKED -> MOVING -> SEALED -> PUBLISHING -> DONE
 //
-// A store that compresses measures first, so that it asks for just the room that it needs.
+// A store that compresses measures first, so that it asks for just the room that it needs. Any
+// other step passes through MEASURING and SIZED at once.
 //
 // All of it is under the client's lock, but for what a comment hands to the movers.
 #ifndef KVFERRY_CONNECTORS_TRANSFER_OP_H

@@ -2,7 +2,6 @@
 #include <stdio.h>
 
 #include "base/clock.h"
-#include "base/status.h"
 #include "base/thread.h"
 #include "connectors/transfer/mover.h"
 #include "connectors/transfer/op.h"
