@@ -194,7 +194,7 @@ void open_own(struct transport_params params)
     assert_ok(transport_open(&params, &rig.own));
 }
 
-struct transport_event next_event(void)
+static struct transport_event next_event(void)
 {
     struct transport_event event;
     while (!transport_next_event(rig.own, &event)) {
@@ -205,7 +205,6 @@ struct transport_event next_event(void)
     return event;
 }
 
-// A link of 0 is any.
 struct transport_event expect_event(enum transport_event_kind kind, link_id link)
 {
     struct transport_event event = next_event();

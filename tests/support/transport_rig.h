@@ -27,14 +27,15 @@ struct transport_rig {
 
 extern struct transport_rig rig;
 
-// Once, before any test. Peers are forked, so they do not each pay for loading the libraries.
+// Once, before any test.
 void rig_load(void);
 
-// `*state` is the test's transport_params. The test is skipped if that back end is not built.
+// `*state` is the test's transport_params.
 int rig_set_up(void **state);
 int rig_tear_down(void **state);
 
-// Before `open_own`, while the process has one thread. The peer waits for `peer_open`.
+// Before `open_own`, while the process has one thread. The peer waits for `peer_open`. It is forked
+// with the back end loaded, which saves it the time; if that is not built, the test is skipped.
 struct peer *peer_fork(void);
 
 // What `params` points to must have been there at the fork. With `callee` it reads from that
@@ -44,7 +45,8 @@ struct peer *peer_start(struct transport_params params);
 void peer_signal(struct peer *peer, int signal_number);
 
 void open_own(struct transport_params params);
-struct transport_event next_event(void);
+
+// A link of 0 is any.
 struct transport_event expect_event(enum transport_event_kind kind, link_id link);
 link_id link_up(const char *address);
 void expect_refusal(const char *address, const char *words);

@@ -1,6 +1,4 @@
 // KV that shrinks, through every tier and between any two kinds of pages.
-#include <stdlib.h>
-
 #include "kernels/kv/shard.h"
 #include "kvstore/disk/check.h"
 #include "tests/support/nodes.h"

@@ -1,6 +1,4 @@
 // A prompt goes from prefill to decode bit for bit, whatever the two sides look like.
-#include <stdlib.h>
-
 #include "tests/support/handoffs.h"
 
 enum {
@@ -36,8 +34,7 @@ static struct engine make_engine(size_t node, const struct model *model, struct 
                             .rank_count = side.rank_count,
                             .max_tokens = 4 * CHUNK};
     for (size_t stage = 0; stage == 0 || layout.first_layer < model->layer_count; stage++) {
-        layout.layer_count =
-            stage + side.stage_layers[0] ? side.stage_layers[stage] : model->layer_count;
+        layout.layer_count = side.stage_layers[0] ? side.stage_layers[stage] : model->layer_count;
         for (layout.rank = 0; layout.rank < side.rank_count; layout.rank++) {
             engine.ranks[engine.rank_count++] = rank_on(node, model, layout);
         }

@@ -3,27 +3,11 @@
 
 #include "tests/support/oracle.h"
 
-#define FULL(heads, ...)                                                                           \
-    {                                                                                              \
-        KVF_ATTENTION_FULL, 0, heads,                                                              \
-        {                                                                                          \
-            __VA_ARGS__                                                                            \
-        }                                                                                          \
-    }
-#define SLIDING(window, heads, ...)                                                                \
-    {                                                                                              \
-        KVF_ATTENTION_SLIDING, window, heads,                                                      \
-        {                                                                                          \
-            __VA_ARGS__                                                                            \
-        }                                                                                          \
-    }
-#define STATE(heads, ...)                                                                          \
-    {                                                                                              \
-        KVF_ATTENTION_STATE, 0, heads,                                                             \
-        {                                                                                          \
-            __VA_ARGS__                                                                            \
-        }                                                                                          \
-    }
+// clang-format off
+#define FULL(heads, ...) {KVF_ATTENTION_FULL, 0, heads, {__VA_ARGS__}}
+#define SLIDING(window, heads, ...) {KVF_ATTENTION_SLIDING, window, heads, {__VA_ARGS__}}
+#define STATE(heads, ...) {KVF_ATTENTION_STATE, 0, heads, {__VA_ARGS__}}
+// clang-format on
 
 // An engine: tensor-parallel ranks in pipeline stages.
 struct engine {
@@ -97,10 +81,11 @@ static void every_layout_reads_every_other(void **state)
 
 static void every_tensor_parallel_size_reads_every_other(void **state)
 {
+    static const uint32_t head_counts[] = {1, 2, 8};
     size_t layout = 0;
-    for (uint32_t heads = 1; heads <= 8; heads *= heads == 2 ? 4 : 2) {
+    for (size_t i = 0; i < COUNT_OF(head_counts); i++) {
         struct model *model =
-            make_model((struct model){.layer_count = 2, .layers = {FULL(heads, 32, 32)}});
+            make_model((struct model){.layer_count = 2, .layers = {FULL(head_counts[i], 32, 32)}});
         for (uint32_t writers = 1; writers <= 8; writers *= 2) {
             for (uint32_t readers = 1; readers <= 8; readers *= 2, layout++) {
                 hand_over(model, engine_of(layout, writers), engine_of(layout + 3, readers), 37);

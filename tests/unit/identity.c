@@ -1,4 +1,4 @@
-// Namespaces, keys and fingerprints. tests/commands checks the keys against docs/formats.md.
+// Namespaces, keys and fingerprints. tests/python/test_formats.py holds keys to docs/formats.md.
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
