@@ -1,4 +1,7 @@
 // Reads the public structures that begin with their own size.
+//
+// A caller's padding holds any bytes. So a new field must begin at or past the sizeof of the last
+// release, never in the padding at its end, and new fields must leave no padding of their own.
 #ifndef KVFERRY_BASE_PARAMS_H
 #define KVFERRY_BASE_PARAMS_H
 

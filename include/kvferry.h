@@ -12,9 +12,13 @@
  *   kvf_give, kvf_take     hand a prompt from an engine that prefills to one that decodes
  *
  * Conventions
- *   - A structure that begins with `size` can grow. Zero it and set `size` to its sizeof, as
- *     KVF_INIT does; a zero field means the default. Arrays of them are walked by that size.
- *   - The library copies what it needs from arguments before a call returns.
+ *   - A structure that begins with `size` can grow; the others are fixed. Zero it and set `size`
+ *     to its sizeof, as KVF_INIT does; a zero field means the default. Arrays of them are walked
+ *     by that size. A field or flag that is set, and too new for the library, is KVF_UNSUPPORTED.
+ *   - A later release may add statuses: take one that you do not know as a failure.
+ *   - The library copies what it needs from arguments before a call returns, prompts and block
+ *     tables included. Only the memory of registered pages and a log handler's context must last.
+ *   - The functions that free or close take NULL.
  *   - Any thread may call any function, except that a prompt belongs to one thread at a time and
  *     nothing may use an object while it is being freed. Objects do not survive fork().
  *   - Token ranges are half-open and count from the start of the prompt.
@@ -81,7 +85,10 @@ KVF_API const char *kvf_status_name(kvf_status status);
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
 KVF_API const char *kvf_last_error(void);
 
-/* Sends log lines to `handler`; NULL restores standard error. KVFERRY_LOG_LEVEL filters them. */
+/*
+ * Sends log lines to `handler`; NULL restores standard error. KVFERRY_LOG_LEVEL filters them. While
+ * a client is open, the handler that this replaces may still be called just after it returns.
+ */
 KVF_API void kvf_log_set_handler(kvf_log_handler handler, void *context);
 
 /* ---- Identity -------------------------------------------------------------------------------- */
@@ -159,7 +166,10 @@ typedef struct kvf_prompt_params {
     size_t adapter_bytes;
 } kvf_prompt_params;
 
-/* A growing run of tokens, and the chain of keys that names their KV. */
+/*
+ * A growing run of tokens, and the chain of keys that names their KV. One that could not grow for
+ * lack of memory never gives a key again.
+ */
 typedef struct kvf_prompt kvf_prompt;
 
 /* `params` may be NULL. */
@@ -179,6 +189,7 @@ KVF_API kvf_status kvf_prompt_add_extra(kvf_prompt *prompt, uint32_t first_token
  * For an engine that hashes tokens itself: appends a whole chunk for each of its keys, in place of
  * tokens and extras. A key must cover all that the chunk's KV depends on, every earlier token too.
  * It names the same chunk wherever it stands in a prompt, so a prompt may begin in mid-sequence.
+ * Such a prompt has no tails: a store, a hold and a load's `stored_tokens` end where a chunk does.
  *
  * A chunk outlives those that are first stored after it in a prompt, so keep to the sequence's
  * order. To go on from an earlier store, begin with its last key and store from the second chunk.
@@ -209,19 +220,21 @@ typedef struct kvf_client_params {
     /* With KVF_CLIENT_EMBED, flags of `kvferry store` ending in NULL: {"--ram", "8GiB", NULL}. */
     const char *const *store_flags;
     uint32_t flags;
-    uint32_t host_threads;  /* that copy host pages; default: the processors, at most 8 */
+    uint32_t host_threads;  /* that copy host pages; default: the processors, up to 8 */
     uint64_t staging_bytes; /* of device memory on each GPU in use; default 272 MiB */
 } kvf_client_params;
 
 /* A connection to one store. It reconnects by itself when the store restarts. */
 typedef struct kvf_client kvf_client;
 
+/* With KVF_CLIENT_EMBED it waits up to a minute for a store that is starting or stopping. */
 KVF_API kvf_status kvf_client_open(const kvf_client_params *params, kvf_client **client);
 KVF_API bool kvf_client_connected(kvf_client *client);
 
 /*
  * Waits until a store is connected and its RAM is pinned for the pages registered so far.
- * Transfers work before that, more slowly.
+ * Transfers work before that, more slowly. Here, and for a flush or a stat, `timeout_ms` has no
+ * default: 0 does not wait.
  */
 KVF_API kvf_status kvf_client_wait_ready(kvf_client *client, uint32_t timeout_ms);
 
@@ -337,7 +350,7 @@ KVF_API kvf_status kvf_rank_heads(uint32_t model_head_count, uint32_t rank_count
 KVF_API kvf_status kvf_pages_register(kvf_client *client, kvf_namespace *space,
                                       const kvf_pages_params *params, kvf_pages **pages);
 
-/* Cancels the transfers on these pages and waits until none can touch them. */
+/* Cancels the transfers on these pages and waits until none can touch them. It frees no kvf_op. */
 KVF_API void kvf_pages_free(kvf_pages *pages);
 
 /* ---- Lookups and holds ----------------------------------------------------------------------- */
@@ -396,8 +409,8 @@ typedef struct kvf_hold_params {
 } kvf_hold_params;
 
 /*
- * Keeps chunks, stored already or later, from eviction for as long as this client lives. Holding an
- * id again replaces that hold. After KVF_TIMEOUT there is no hold of that id.
+ * Keeps chunks, stored already or later, from eviction until this client closes or loses the store.
+ * Holding an id again replaces that hold. After KVF_TIMEOUT there is no hold of that id.
  */
 KVF_API kvf_status kvf_hold(kvf_client *client, kvf_prompt *prompt, const kvf_hold_params *params);
 
