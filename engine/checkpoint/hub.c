@@ -9,11 +9,9 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "engine/checkpoint/download.h"
-#include "engine/checkpoint/json_file.h"
+#include "engine/checkpoint/safetensors.h"
 
 #define CONFIG "config.json"
-#define WHOLE_WEIGHTS "model.safetensors"
-#define WEIGHT_INDEX "model.safetensors.index.json"
 
 // How long the hub may take to answer when there is a snapshot to fall back on.
 enum {
@@ -51,42 +49,18 @@ struct cached {
     const char *in_doubt; // a file that it lacks and that the model may have, or NULL
 };
 
-// Sets a key in `shards` for each file that the snapshot's index names.
-static kvf_status read_shard_names(const struct search *search, const struct hub_commit *commit,
-                                   json_t *shards)
-{
-    json_t *index = NULL;
-    TRY(json_file_read(hub_cache_snapshot(&search->cache, commit).text, WEIGHT_INDEX, &index));
-    json_t *map = json_object_get(index, "weight_map");
-    kvf_status status = json_object_size(map) > 0 ? KVF_OK
-                                                  : FAIL(KVF_CORRUPT, "%s of %s has no weight_map",
-                                                         WEIGHT_INDEX, search->model);
-    const char *tensor = NULL;
-    json_t *file = NULL;
-    json_object_foreach(map, tensor, file) {
-        const char *name = json_is_string(file) ? json_string_value(file) : "";
-        if (!hub_is_safe_name(name)) {
-            status = FAIL(KVF_CORRUPT, "%s of %s puts %s in '%s', which is not inside the model",
-                          WEIGHT_INDEX, search->model, tensor, name);
-        } else if (json_object_set_new(shards, name, json_true()) != 0) {
-            status = FAIL_NO_MEMORY();
-        }
-    }
-    json_decref(index);
-    return status;
-}
-
 static bool has_weights(const struct search *search, const struct hub_commit *commit)
 {
     if (hub_cache_has(&search->cache, commit, WHOLE_WEIGHTS)) {
         return true;
     }
     json_t *shards = json_object();
-    bool has_all = read_shard_names(search, commit, shards) == KVF_OK;
+    bool has_all =
+        safetensors_list_shards(hub_cache_snapshot(&search->cache, commit).text, shards) == KVF_OK;
     const char *name = NULL;
     json_t *unused = NULL;
     json_object_foreach(shards, name, unused) {
-        has_all = has_all && hub_cache_has(&search->cache, commit, name);
+        has_all = has_all && hub_is_safe_name(name) && hub_cache_has(&search->cache, commit, name);
     }
     json_decref(shards);
     return has_all;
@@ -171,17 +145,23 @@ static kvf_status fetch_weights(struct search *search, const struct hub_listing 
     if (has_weights(search, &listing->commit)) {
         return KVF_OK;
     }
+    struct path folder = hub_cache_snapshot(&search->cache, &listing->commit);
     if (search->check) {
-        TRY(search->check(hub_cache_snapshot(&search->cache, &listing->commit).text));
+        TRY(search->check(folder.text));
     }
     if (!is_listed(listing, WHOLE_WEIGHTS)) {
-        TRY(read_shard_names(search, &listing->commit, names));
+        TRY(safetensors_list_shards(folder.text, names));
     } else if (json_object_set_new(names, WHOLE_WEIGHTS, json_true()) != 0) {
         return FAIL_NO_MEMORY();
     }
     const char *name = NULL;
     json_t *unused = NULL;
     json_object_foreach(names, name, unused) {
+        if (!hub_is_safe_name(name)) {
+            return FAIL(KVF_CORRUPT,
+                        "the index of %s has a name that is too long or has a control character",
+                        search->model);
+        }
         if (!is_listed(listing, name)) {
             return FAIL(KVF_CORRUPT, "%s lacks %s, which its index names", search->model, name);
         }

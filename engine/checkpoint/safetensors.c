@@ -16,8 +16,6 @@
 #include "base/status.h"
 #include "engine/checkpoint/json_file.h"
 
-#define SINGLE_FILE "model.safetensors"
-#define INDEX_FILE "model.safetensors.index.json"
 #define MAX_HEADER_BYTES (100 * MIB)
 
 struct weight_file {
@@ -89,13 +87,7 @@ static kvf_status read_header(struct weight_file *file)
 static kvf_status add_file(struct safetensors *tensors, const char *name)
 {
     struct path path = path_format("%s/%s", tensors->folder.text, name);
-    struct weight_file *file = NULL;
-    for (size_t i = 0; (file = file_at(tensors, i)); i++) {
-        if (strcmp(file->path.text, path.text) == 0) {
-            return KVF_OK;
-        }
-    }
-    file = buffer_extend(&tensors->files, sizeof *file);
+    struct weight_file *file = buffer_extend(&tensors->files, sizeof *file);
     TRY(file ? KVF_OK : FAIL_NO_MEMORY());
     *file = (struct weight_file){.path = path};
     file->fd = open(path.text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
@@ -114,8 +106,11 @@ static kvf_status add_file(struct safetensors *tensors, const char *name)
 }
 
 // The fingerprint covers the folder's own .safetensors files, so no weight may lie elsewhere.
-static kvf_status add_shards(struct safetensors *tensors, json_t *weight_map)
+static kvf_status list_files(const char *folder, json_t *weight_map, json_t *shards)
 {
+    if (json_object_size(weight_map) == 0) {
+        return FAIL(KVF_CORRUPT, "%s/" WEIGHT_INDEX " has no weight_map", folder);
+    }
     const char *name = NULL;
     json_t *value = NULL;
     json_object_foreach(weight_map, name, value) {
@@ -123,30 +118,44 @@ static kvf_status add_shards(struct safetensors *tensors, json_t *weight_map)
         const char *ending = file && !strchr(file, '/') ? strrchr(file, '.') : NULL;
         if (!ending || strcmp(ending, ".safetensors") != 0) {
             return FAIL(KVF_CORRUPT,
-                        "%s/" INDEX_FILE " names no .safetensors file beside it for %s",
-                        tensors->folder.text, name);
+                        "%s/" WEIGHT_INDEX " names no .safetensors file beside it for %s", folder,
+                        name);
         }
-        TRY(add_file(tensors, file));
+        TRY(json_object_set_new(shards, file, json_true()) == 0 ? KVF_OK : FAIL_NO_MEMORY());
     }
     return KVF_OK;
 }
 
+kvf_status safetensors_list_shards(const char *folder, json_t *shards)
+{
+    json_t *index = NULL;
+    TRY(json_file_read(folder, WEIGHT_INDEX, &index));
+    kvf_status status = list_files(folder, json_object_get(index, "weight_map"), shards);
+    json_decref(index);
+    return status;
+}
+
 static kvf_status add_files(struct safetensors *tensors)
 {
-    struct stat single;
-    if (lstat(path_format("%s/" SINGLE_FILE, tensors->folder.text).text, &single) == 0) {
-        return add_file(tensors, SINGLE_FILE);
+    const char *folder = tensors->folder.text;
+    struct stat whole;
+    if (lstat(path_format("%s/" WHOLE_WEIGHTS, folder).text, &whole) == 0) {
+        return add_file(tensors, WHOLE_WEIGHTS);
     }
-    json_t *index = NULL;
-    kvf_status status = json_file_read(tensors->folder.text, INDEX_FILE, &index);
+    json_t *shards = json_object();
+    kvf_status status = safetensors_list_shards(folder, shards);
+    const char *name = NULL;
+    json_t *unused = NULL;
+    json_object_foreach(shards, name, unused) {
+        status = status == KVF_OK ? add_file(tensors, name) : status;
+    }
+    json_decref(shards);
     if (status == KVF_MISS) {
         return FAIL(KVF_UNSUPPORTED,
-                    "%s has neither " SINGLE_FILE " nor " INDEX_FILE
+                    "%s has neither " WHOLE_WEIGHTS " nor " WEIGHT_INDEX
                     ", and weights in other formats are not supported",
-                    tensors->folder.text);
+                    folder);
     }
-    status = status == KVF_OK ? add_shards(tensors, json_object_get(index, "weight_map")) : status;
-    json_decref(index);
     return status;
 }
 

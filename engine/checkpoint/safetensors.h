@@ -2,7 +2,12 @@
 #ifndef KVFERRY_ENGINE_CHECKPOINT_SAFETENSORS_H
 #define KVFERRY_ENGINE_CHECKPOINT_SAFETENSORS_H
 
+#include <jansson.h>
+
 #include "kernels/model/ops.h"
+
+#define WHOLE_WEIGHTS "model.safetensors"
+#define WEIGHT_INDEX "model.safetensors.index.json"
 
 enum {
     MAX_TENSOR_NAME_BYTES = 128
@@ -10,7 +15,10 @@ enum {
 
 struct safetensors;
 
-// Opens model.safetensors, or else the shards that model.safetensors.index.json names.
+// Sets a key in `shards` for each file that the index names. KVF_MISS says that there is no index.
+kvf_status safetensors_list_shards(const char *folder, json_t *shards);
+
+// Opens the whole weights, or else the shards.
 kvf_status safetensors_open(const char *folder, struct safetensors **tensors);
 void safetensors_close(struct safetensors *tensors);
 

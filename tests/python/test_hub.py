@@ -30,12 +30,14 @@ SMALL = {
 NEEDED = SMALL | {"model.safetensors": WEIGHTS}
 UNNEEDED = {"README.md": b"#", "pytorch_model.bin": b"pickle", "consolidated.safetensors": b"2"}
 
-pytestmark = pytest.mark.skipif(not PROBE.exists(), reason="probe_hub is not built")
+
+def index_of(shards):
+    index = {"weight_map": {f"tensor.{i}": name for i, name in enumerate([*shards, *shards])}}
+    return {"model.safetensors.index.json": json.dumps(index).encode()}
 
 
 def sharded(shards):
-    index = {"weight_map": {f"tensor.{i}": name for i, name in enumerate([*shards, *shards])}}
-    return SMALL | shards | {"model.safetensors.index.json": json.dumps(index).encode()}
+    return SMALL | shards | index_of(shards)
 
 
 def contents(folder):
@@ -126,7 +128,7 @@ def test_a_folder_is_used_as_it_is(user, hub):
 
 
 def test_only_what_the_engine_reads_is_fetched(user, hub):
-    files = sharded({"part 1#.safetensors": WEIGHTS, "more/part-2.safetensors": b"second"})
+    files = sharded({"part 1#.safetensors": WEIGHTS, "part-2.safetensors": b"second"})
     files |= {"chat_template.jinja": b"a", "additional_chat_templates/tool_use.jinja": b"b"}
     hub.publish(files | UNNEEDED)
     assert contents(user.resolve()) == files
@@ -280,9 +282,12 @@ def test_the_token_opens_a_gated_model_and_stays_with_the_hub(user, hub):
         ({"model.safetensors": WEIGHTS}, "has no config.json"),
         (NEEDED | {"config.json": b"{}"}, "config.json has no model_type"),
         (sharded({}), "has no weight_map"),
-        (SMALL | {"model.safetensors.index.json": b'{"weight_map": {"a": "b"}}'}, "lacks b"),
-        (sharded({"../../../../out.safetensors": b"x"}), "not inside the model"),
-        (sharded({"/out.safetensors": b"x"}), "not inside the model"),
+        (SMALL | index_of(["b.safetensors"]), "lacks b.safetensors"),
+        (sharded({"a\n.safetensors": b"x"}), "too long or has a control character"),
+        (sharded({"../../../../out.safetensors": b"x"}), "no .safetensors file beside it"),
+        (sharded({"/out.safetensors": b"x"}), "no .safetensors file beside it"),
+        (sharded({"more/part.safetensors": b"x"}), "no .safetensors file beside it"),
+        (sharded({"part.bin": b"x"}), "no .safetensors file beside it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
