@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "base/status.h"
+#include "engine/checkpoint/settings.h"
 
 kvf_status read_whole_file(const char *path, struct buffer *text)
 {
@@ -69,4 +70,28 @@ kvf_status json_file_read(const char *folder, const char *name, json_t **object)
     kvf_status status = json_file_read_with_text(folder, name, object, &text);
     buffer_free(&text);
     return status;
+}
+
+kvf_status json_file_read_optional(const char *folder, const char *name, json_t **object)
+{
+    *object = NULL;
+    kvf_status status = json_file_read(folder, name, object);
+    return status == KVF_MISS ? KVF_OK : status;
+}
+
+kvf_status read_tokenizer_config(const char *folder, json_t **config)
+{
+    TRY(json_file_read_optional(folder, "tokenizer_config.json", config));
+    if (setting(*config, "added_tokens_decoder")) {
+        return KVF_OK;
+    }
+    json_t *map = NULL;
+    TRY(json_file_read_optional(folder, "special_tokens_map.json", &map));
+    if (!*config) {
+        *config = map;
+        return KVF_OK;
+    }
+    bool is_merged = !map || json_object_update(*config, map) == 0;
+    json_decref(map);
+    return is_merged ? KVF_OK : FAIL_NO_MEMORY();
 }

@@ -18,7 +18,7 @@ static bool is_found(const struct template_source *source)
     return source->origin.text[0] != '\0';
 }
 
-// A token is a string, or an object with the string as its `content`. Null takes one away.
+// A token is a string, or an object with the string as its `content`.
 static kvf_status add_tokens(json_t *tokens, json_t *object, const char *key_suffix)
 {
     const char *key = NULL;
@@ -26,36 +26,20 @@ static kvf_status add_tokens(json_t *tokens, json_t *object, const char *key_suf
     json_object_foreach(object, key, value) {
         size_t stem = strlen(key) - MIN(strlen(key), strlen(key_suffix));
         json_t *text = json_is_object(value) ? json_object_get(value, "content") : value;
-        if (strcmp(key + stem, key_suffix) != 0) {
-            continue;
-        }
-        if (json_is_null(text)) {
-            json_object_del(tokens, key);
-        } else if (json_is_string(text) && json_object_set(tokens, key, text) != 0) {
+        if (strcmp(key + stem, key_suffix) == 0 && json_is_string(text) &&
+            json_object_set(tokens, key, text) != 0) {
             return FAIL_NO_MEMORY();
         }
     }
     return KVF_OK;
 }
 
-static kvf_status add_named_tokens(json_t *tokens, json_t *object)
+static kvf_status take_tokens(json_t *config, struct template_sources *sources)
 {
-    TRY(add_tokens(tokens, object, "_token"));
-    return add_tokens(tokens, json_object_get(object, "extra_special_tokens"), "");
-}
-
-// special_tokens_map.json counts only beside a config that is too old to list its added tokens.
-static kvf_status read_tokens(const char *folder, json_t *config, json_t *tokens)
-{
-    TRY(add_named_tokens(tokens, config));
-    if (json_object_get(config, "added_tokens_decoder")) {
-        return KVF_OK;
-    }
-    json_t *map = NULL;
-    TRY(unless_missing(json_file_read(folder, "special_tokens_map.json", &map)));
-    kvf_status status = add_named_tokens(tokens, map);
-    json_decref(map);
-    return status;
+    sources->special_tokens = json_object();
+    TRY(sources->special_tokens ? KVF_OK : FAIL_NO_MEMORY());
+    TRY(add_tokens(sources->special_tokens, config, "_token"));
+    return add_tokens(sources->special_tokens, json_object_get(config, "extra_special_tokens"), "");
 }
 
 static kvf_status read_file(struct path path, struct template_source *source)
@@ -127,7 +111,7 @@ static kvf_status read_templates(const char *folder, const json_t *config,
     }
     if (!is_found(&sources->usual)) {
         json_t *processor = NULL;
-        TRY(unless_missing(json_file_read(folder, PROCESSOR_FILE, &processor)));
+        TRY(json_file_read_optional(folder, PROCESSOR_FILE, &processor));
         status = take_templates(processor, folder, PROCESSOR_FILE, sources);
         json_decref(processor);
         TRY(status);
@@ -140,15 +124,11 @@ kvf_status template_sources_read(const char *folder, const char *override_path,
                                  struct template_sources *sources)
 {
     json_t *config = NULL;
-    TRY(unless_missing(json_file_read(folder, CONFIG_FILE, &config)));
-    sources->special_tokens = json_object();
-    kvf_status status = sources->special_tokens
-                            ? read_tokens(folder, config, sources->special_tokens)
-                            : FAIL_NO_MEMORY();
+    kvf_status status = read_tokenizer_config(folder, &config);
+    status = status == KVF_OK ? take_tokens(config, sources) : status;
     if (status == KVF_OK && override_path) {
         status = read_file(path_format("%s", override_path), &sources->usual);
-        status =
-            status == KVF_MISS ? KVF_INVALID : status; // a miss would mean "the model has none"
+        status = status == KVF_MISS ? KVF_INVALID : status; // a miss would mean "it has none"
     } else if (status == KVF_OK) {
         status = read_templates(folder, config, sources);
     }

@@ -124,8 +124,7 @@ static kvf_status take_items(struct scanner *scanner, char closing,
     return take(scanner, closing) ? KVF_OK : FAIL(KVF_CORRUPT, "\"model\" is malformed");
 }
 
-// Counts brackets to find the two lists. Whether the text around them is JSON is for jansson to
-// say.
+// Counts brackets to find the two lists. jansson checks the text around them.
 static kvf_status scan(struct scanner *scanner)
 {
     long depth = 0;

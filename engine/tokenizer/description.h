@@ -1,5 +1,5 @@
 // tokenizer.json, parsed. The vocabulary and the merges are nearly all of it, and a jansson value
-// for each took most of the time to open, so those two are read into plain lists.
+// for each would take most of the time to open, so those two are read into plain lists.
 #ifndef KVFERRY_ENGINE_TOKENIZER_DESCRIPTION_H
 #define KVFERRY_ENGINE_TOKENIZER_DESCRIPTION_H
 

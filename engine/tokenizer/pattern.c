@@ -2,7 +2,6 @@
 
 #include "base/status.h"
 #include "engine/tokenizer/dialect.h"
-#include "engine/tokenizer/fields.h"
 
 static kvf_status fail_with_pcre2(kvf_status status, const char *what, int error)
 {

@@ -17,31 +17,6 @@ struct numbered_token {
     const json_t *object;
 };
 
-// An absent file reads as NULL.
-static kvf_status read_optional(const char *folder, const char *name, json_t **object)
-{
-    *object = NULL;
-    kvf_status status = json_file_read(folder, name, object);
-    return status == KVF_MISS ? KVF_OK : status;
-}
-
-kvf_status settings_read(const char *folder, json_t **settings)
-{
-    TRY(read_optional(folder, "tokenizer_config.json", settings));
-    if (field_get(*settings, "added_tokens_decoder")) {
-        return KVF_OK;
-    }
-    json_t *map = NULL;
-    TRY(read_optional(folder, "special_tokens_map.json", &map));
-    if (!*settings) {
-        *settings = map;
-        return KVF_OK;
-    }
-    bool is_merged = !map || json_object_update(*settings, map) == 0;
-    json_decref(map);
-    return is_merged ? KVF_OK : FAIL_NO_MEMORY();
-}
-
 static bool mentions_byte_level(const json_t *pre_tokenizer)
 {
     const json_t *list = field_get(pre_tokenizer, "pretokenizers");
@@ -53,8 +28,7 @@ static bool mentions_byte_level(const json_t *pre_tokenizer)
     return field_is(pre_tokenizer, "type", "ByteLevel");
 }
 
-// Byte-level checkpoints and Mistral's name this class too, but transformers takes their file as
-// is.
+// Byte-level checkpoints and Mistral's name this class too, but transformers leaves their file be.
 static kvf_status uses_llama_class(const json_t *settings, const char *folder, const json_t *root,
                                    bool *uses)
 {
@@ -63,7 +37,7 @@ static kvf_status uses_llama_class(const json_t *settings, const char *folder, c
             !mentions_byte_level(field_get(root, "pre_tokenizer"));
     if (*uses) {
         json_t *config = NULL;
-        TRY(read_optional(folder, "config.json", &config));
+        TRY(json_file_read_optional(folder, "config.json", &config));
         *uses = !field_is(config, "model_type", "mistral");
         json_decref(config);
     }

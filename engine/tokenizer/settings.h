@@ -1,4 +1,4 @@
-// What transformers 5 lays over tokenizer.json from the files beside it.
+// What transformers 5 lays over tokenizer.json from the result of read_tokenizer_config.
 //
 // Like it, we take BOS and EOS from the post-processor alone, and pass over add_bos_token,
 // add_eos_token, truncation and padding.
@@ -6,9 +6,6 @@
 #define KVFERRY_ENGINE_TOKENIZER_SETTINGS_H
 
 #include "engine/tokenizer/added.h"
-
-// tokenizer_config.json, with what special_tokens_map.json adds. Either may be absent.
-kvf_status settings_read(const char *folder, json_t **settings);
 
 // Rewrites the root of tokenizer.json where `legacy` and `add_prefix_space` govern spaces.
 kvf_status settings_apply_spacing(const json_t *settings, const char *folder, json_t *root);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/status.h"
+#include "engine/checkpoint/json_file.h"
 #include "engine/tokenizer/fields.h"
 #include "engine/tokenizer/parts.h"
 #include "engine/tokenizer/settings.h"
@@ -53,7 +54,7 @@ static kvf_status read_folder(struct tokenizer *tokenizer, const char *folder,
                               struct description *description, json_t **settings)
 {
     TRY(description_read(description, folder));
-    TRY(settings_read(folder, settings));
+    TRY(read_tokenizer_config(folder, settings));
     TRY(settings_apply_spacing(*settings, folder, description->root));
     TRY(in_file(folder, "tokenizer.json", read_input_side(tokenizer, description)));
     TRY(in_file(folder, "tokenizer_config.json",

@@ -229,6 +229,10 @@ OLD_TOKENS = {"bos_token": {"content": "<old>"}, "pad_token": "<pad>"}
             "tokenizer_config.json": {"chat_template": TOKENS, "bos_token": "a", "eos_token": "b"},
             "special_tokens_map.json": OLD_TOKENS,
         },
+        {
+            "tokenizer_config.json": {"chat_template": TOKENS, "bos_token": "a", "eos_token": "b"},
+            "special_tokens_map.json": {"bos_token": None},
+        },
     ],
 )
 def test_templates_and_tokens_come_from_where_transformers_takes_them(probe, tmp_path, files):
