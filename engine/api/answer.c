@@ -8,7 +8,12 @@
 
 static json_t *ids_of(const struct buffer *tokens)
 {
-    return tokens_to_json(tokens->data, BUFFER_COUNT(*tokens, uint32_t));
+    const uint32_t *ids = tokens->data;
+    json_t *array = json_array();
+    for (size_t i = 0; i < BUFFER_COUNT(*tokens, uint32_t); i++) {
+        array = with_item(array, json_integer(ids[i]));
+    }
+    return array;
 }
 
 // A prompt counts once, by its first choice.

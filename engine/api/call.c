@@ -8,9 +8,9 @@
 
 #include "base/clock.h"
 #include "engine/api/handoff_json.h"
+#include "engine/api/jobs.h"
 #include "engine/api/replies.h"
 #include "engine/api/sse.h"
-#include "kernels/model/noise.h"
 
 enum {
     MAX_QUICK_BODY_BYTES = 256 * 1024,
@@ -256,60 +256,10 @@ void call_take_event(const struct engine_event *event)
     free_if_over(call);
 }
 
-static uint64_t random_bits(void)
-{
-    uint64_t bits = 0;
-    evutil_secure_rng_get_bytes(&bits, sizeof bits);
-    return bits;
-}
-
-// All answers to a prompt take it, and the first gives it. The later prompts of a batch would wait
-// for the room that the first holds, which nobody can take before they have ended.
-static struct handoff handoff_of(const struct request *request, uint32_t choice)
-{
-    struct handoff handoff = request->handoff;
-    handoff.id += handoff.id != 0 ? choice / request->n : 0;
-    handoff.cannot_wait = choice >= request->n;
-    return handoff.role == HANDOFF_GIVE && choice % request->n != 0 ? (struct handoff){0} : handoff;
-}
-
-static bool submit(struct run *run, uint64_t seed)
-{
-    const struct request *request = &run->call->request;
-    const struct prompt *prompt = run->choice->prompt;
-    struct job_params params = {
-        .tokens = prompt->tokens.data,
-        .token_count = (uint32_t)BUFFER_COUNT(prompt->tokens, uint32_t),
-        .max_tokens = prompt->max_tokens,
-        .min_tokens = request->min_tokens,
-        .sampling = request->sampling,
-        .biases = request->biases.data,
-        .bias_count = (uint32_t)BUFFER_COUNT(request->biases, struct token_bias),
-        .stop_tokens = request->stop_tokens.data,
-        .stop_token_count = (uint32_t)BUFFER_COUNT(request->stop_tokens, uint32_t),
-        .ignores_eos = request->ignores_eos,
-        .priority = request->priority,
-        .cache_salt = request->cache_salt,
-        .handoff = handoff_of(request, run->choice->index),
-        .owner = run,
-    };
-    params.sampling.seed = noise_bits(seed, run->choice->index);
-    struct job *job = NULL;
-    if (engine_submit(run->call->api->params->engine, &params, &job) != KVF_OK) {
-        return false;
-    }
-    run->job = job;
-    run->call->job_count++;
-    return true;
-}
-
 static bool start_jobs(struct call *call, size_t count)
 {
-    struct handoff *handoff = &call->request.handoff;
-    if (handoff->role == HANDOFF_GIVE && handoff->id == 0) {
-        handoff->id = handoff_new_id();
-    }
-    call->answer.id = random_bits();
+    jobs_prepare(&call->request);
+    evutil_secure_rng_get_bytes(&call->answer.id, sizeof call->answer.id);
     call->answer.created_seconds = clock_wall_us() / 1000000;
     call->answer.choices = calloc(count, sizeof *call->answer.choices);
     call->runs = calloc(count, sizeof *call->runs);
@@ -318,13 +268,16 @@ static bool start_jobs(struct call *call, size_t count)
     }
     call->answer.choice_count = count;
     call->unfinished_count = count;
-    uint64_t seed = call->request.has_seed ? call->request.sampling.seed : random_bits();
     for (uint32_t i = 0; i < count; i++) {
         choice_start(&call->answer.choices[i], &call->request, &call->api->model, i);
-        call->runs[i] = (struct run){.call = call, .choice = &call->answer.choices[i]};
-        if (!submit(&call->runs[i], seed)) {
+        struct run *run = &call->runs[i];
+        *run = (struct run){.call = call, .choice = &call->answer.choices[i]};
+        struct job_params params = job_for_choice(&call->request, i);
+        params.owner = run;
+        if (engine_submit(call->api->params->engine, &params, &run->job) != KVF_OK) {
             return false;
         }
+        call->job_count++;
     }
     return true;
 }
@@ -382,12 +335,8 @@ static void on_read(void *context)
     call->is_with_worker = false;
     call->api->reading_count--;
     // A request that is merely turned away keeps its lease, for the next engine that is asked.
-    bool is_futile = !call->exchange || problem_status(&call->problem) == HTTP_BADREQUEST;
-    struct handoff declined = call->request.handoff;
-    if (declined.role == HANDOFF_TAKE && declined.id != 0 && is_futile) {
-        for (size_t i = 0; i < call->request.handoff_count; i++, declined.id++) {
-            engine_decline(call->api->params->engine, &declined);
-        }
+    if (!call->exchange || problem_status(&call->problem) == HTTP_BADREQUEST) {
+        jobs_decline(call->api->params->engine, &call->request);
     }
     if (call->exchange && call->problem.kind != PROBLEM_NONE) {
         break_off(call, &call->problem);

@@ -105,15 +105,6 @@ json_t *text_to_json(const void *text, size_t size_bytes)
     return string;
 }
 
-json_t *tokens_to_json(const uint32_t *tokens, size_t count)
-{
-    json_t *array = json_array();
-    for (size_t i = 0; i < count; i++) {
-        array = with_item(array, json_integer(tokens[i]));
-    }
-    return array;
-}
-
 bool json_is_text(const json_t *value, const char *text)
 {
     return json_is_string(value) && json_string_length(value) == strlen(text) &&

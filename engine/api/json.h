@@ -23,7 +23,6 @@ void write_json_exactly(json_t *value, struct buffer *out);
 
 // A string of any bytes: those that are not UTF-8 become U+FFFD.
 json_t *text_to_json(const void *text, size_t size_bytes);
-json_t *tokens_to_json(const uint32_t *tokens, size_t count);
 
 // Whether `value` is a string that equals `text`.
 bool json_is_text(const json_t *value, const char *text);

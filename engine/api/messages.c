@@ -126,17 +126,9 @@ static void read_message(struct fields *message)
     json_t *calls = field_typed(message, "tool_calls", JSON_ARRAY);
     for_each_function(message, "tool_calls", calls, parse_arguments);
 
-    // Templates ask whether a message has a field, and clients send back every one that they know.
+    // Templates ask whether the field is there, and some clients always send it.
     if (json_array_size(calls) == 0) {
         json_object_del(message->object, "tool_calls");
-    }
-    const char *name;
-    json_t *value;
-    void *next;
-    json_object_foreach_safe(message->object, next, name, value) {
-        if (json_is_null(value)) {
-            json_object_del(message->object, name);
-        }
     }
 }
 

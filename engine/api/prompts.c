@@ -83,6 +83,12 @@ static void read_prompt(const struct request *request, struct prompt *prompt,
     }
 }
 
+bool is_prompt_list(const json_t *prompt)
+{
+    const json_t *first = json_array_get(prompt, 0);
+    return json_is_string(first) || json_is_array(first);
+}
+
 void read_prompts(struct request *request, const struct served_model *model, struct fields *fields)
 {
     struct problem *problem = fields->problem;
@@ -94,8 +100,7 @@ void read_prompts(struct request *request, const struct served_model *model, str
         problem_set(problem, PROBLEM_MISSING, "prompt", "is required");
     }
     fields_refuse_rest(fields);
-    const json_t *first = json_array_get(value, 0);
-    bool is_list = json_is_string(first) || json_is_array(first);
+    bool is_list = is_prompt_list(value);
     size_t count = is_list ? json_array_size(value) : 1;
     if (count * request->n > MAX_CHOICES) {
         problem_set(problem, PROBLEM_BAD_VALUE, "prompt",

@@ -9,6 +9,9 @@ void read_prompts(struct request *request, const struct served_model *model, str
 void read_tokens_to_spell(struct request *request, const struct served_model *model,
                           struct fields *fields);
 
+// Whether the field `prompt` holds several, and not one as text or ids.
+bool is_prompt_list(const json_t *prompt);
+
 // Gives the request `count` empty prompts. False if there is a problem, new or old.
 bool make_prompts(struct request *request, size_t count, struct problem *problem);
 

@@ -59,9 +59,8 @@ static void read_handoff(struct request *request, const struct served_model *mod
         handoff->role = HANDOFF_NONE;
     }
     const json_t *prompts = json_object_get(fields->object, "prompt");
-    const json_t *first = json_array_get(prompts, 0);
-    bool is_batch = json_is_array(first) || json_is_string(first);
-    request->handoff_count = is_batch ? MIN(json_array_size(prompts), MAX_CHOICES) : 1;
+    request->handoff_count =
+        is_prompt_list(prompts) ? MIN(json_array_size(prompts), MAX_CHOICES) : 1;
 }
 
 static void read_presentation(struct request *request, struct fields *fields)
@@ -100,18 +99,17 @@ static struct length_field read_max_tokens(const struct request *request, struct
     return newer.value > 0 ? newer : older;
 }
 
-// Returns how many tokens the answer may have: one with no limit of its own ends where the room
-// does.
+// How many tokens the answer may have. One with no limit of its own ends where the room does.
 static uint32_t fit_in_tiers(const struct engine_facts *facts, const char *name,
-                             uint32_t prompt_count, uint32_t max_tokens, bool was_asked,
+                             uint32_t prompt_tokens, uint32_t max_tokens, bool was_asked,
                              struct problem *problem)
 {
-    if (!facts->find_room || prompt_count + max_tokens <= facts->resident_tokens) {
+    if (!facts->find_room || prompt_tokens + max_tokens <= facts->resident_tokens) {
         return max_tokens;
     }
-    uint64_t room_bytes = facts->find_room(facts->context, prompt_count * facts->token_bytes);
+    uint64_t room_bytes = facts->find_room(facts->context, prompt_tokens * facts->token_bytes);
     uint64_t most = MAX(room_bytes / facts->token_bytes, facts->resident_tokens);
-    uint32_t least = prompt_count + (was_asked ? max_tokens : 1);
+    uint32_t least = prompt_tokens + (was_asked ? max_tokens : 1);
     if (least > most && room_bytes == 0) {
         problem_set(problem, PROBLEM_NO_STORE, name,
                     "and its answer come to %u tokens, the KV pool holds %u, and the store, which "
@@ -124,7 +122,7 @@ static uint32_t fit_in_tiers(const struct engine_facts *facts, const char *name,
                     least, format_size(least * facts->token_bytes).text, facts->resident_tokens,
                     format_size(room_bytes).text, room_bytes / facts->token_bytes);
     }
-    return least > most ? max_tokens : (uint32_t)MIN(max_tokens, most - prompt_count);
+    return least > most ? max_tokens : (uint32_t)MIN(max_tokens, most - prompt_tokens);
 }
 
 static void fit_prompt(const struct request *request, struct prompt *prompt,

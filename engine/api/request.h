@@ -50,10 +50,9 @@ struct request {
     uint32_t min_tokens;
     bool ignores_eos;
     int32_t priority;
-    char *cache_salt; // or NULL
-    struct handoff handoff;
-    size_t handoff_count; // one for each prompt, even if those could not be read // of the first
-                          // prompt; the others count on from its id
+    char *cache_salt;       // or NULL
+    struct handoff handoff; // of the first prompt; the others count on from its id
+    size_t handoff_count;   // one for each prompt, even if those could not be read
 
     bool streams;
     bool streams_usage;

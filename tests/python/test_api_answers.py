@@ -185,7 +185,7 @@ def test_a_conversation_becomes_the_prompt_that_transformers_makes(api, server, 
     parts = [{"type": "text", "text": "Two"}, {"type": "text", "text": "parts\0"}]
     sent = [
         {"role": "developer", "content": parts},
-        {"role": "assistant", "content": "Hm", "tool_calls": None, "refusal": None},
+        {"role": "assistant", "content": "Hm", "tool_calls": [], "refusal": None},
         {"role": "assistant", "content": None, "tool_calls": [call('{"é":[1]}'), call("")]},
         {"role": "tool", "content": "sunny", "tool_call_id": "c"},
     ]
