@@ -36,16 +36,16 @@ static struct added_token *add(struct added_tokens *added, const struct vocabula
 static kvf_status read_flags(struct added_token *token, const json_t *object)
 {
     bool is_special = false;
-    TRY(field_flag(object, "special", &is_special));
+    TRY(setting_switch(object, "special", &is_special));
     token->is_special |= is_special;
     token->is_normalized = !is_special;
     token->is_single_word = false;
     token->strips_left = false;
     token->strips_right = false;
-    TRY(field_flag(object, "normalized", &token->is_normalized));
-    TRY(field_flag(object, "single_word", &token->is_single_word));
-    TRY(field_flag(object, "lstrip", &token->strips_left));
-    return field_flag(object, "rstrip", &token->strips_right);
+    TRY(setting_switch(object, "normalized", &token->is_normalized));
+    TRY(setting_switch(object, "single_word", &token->is_single_word));
+    TRY(setting_switch(object, "lstrip", &token->strips_left));
+    return setting_switch(object, "rstrip", &token->strips_right);
 }
 
 kvf_status added_read(struct added_tokens *added, const struct vocabulary *vocabulary,

@@ -13,16 +13,16 @@ static kvf_status check_kind(const json_t *model)
     if (!json_is_object(model)) {
         return FAIL(KVF_CORRUPT, "\"model\" must be an object");
     }
-    if (field_get(model, "type") && !field_is(model, "type", "BPE")) {
+    if (setting(model, "type") && !field_is(model, "type", "BPE")) {
         return refuse_type(model, "model");
     }
     // Early files name no type, and are told apart by their fields.
-    if (!field_get(model, "type") && !field_get(model, "merges")) {
+    if (!setting(model, "type") && !setting(model, "merges")) {
         bool is_unigram = json_is_array(json_object_get(model, "vocab"));
         return FAIL(KVF_UNSUPPORTED, "the model %s is not supported",
                     is_unigram ? "Unigram" : "WordPiece or WordLevel");
     }
-    if (json_number_value(field_get(model, "dropout")) != 0) {
+    if (json_number_value(setting(model, "dropout")) != 0) {
         return FAIL(KVF_UNSUPPORTED, "BPE with dropout is not supported");
     }
     for (size_t i = 0; i < COUNT_OF(affixes); i++) {
@@ -100,17 +100,17 @@ static void fill_tables(struct bpe *bpe, bool has_byte_fallback)
 
 kvf_status bpe_read(struct bpe *bpe, const struct description *description)
 {
-    const json_t *model = field_get(description->root, "model");
+    const json_t *model = setting(description->root, "model");
     bool has_byte_fallback = false;
     TRY(check_kind(model));
-    TRY(field_flag(model, "byte_fallback", &has_byte_fallback));
-    TRY(field_flag(model, "fuse_unk", &bpe->fuses_unknown));
-    TRY(field_flag(model, "ignore_merges", &bpe->ignores_merges));
+    TRY(setting_switch(model, "byte_fallback", &has_byte_fallback));
+    TRY(setting_switch(model, "fuse_unk", &bpe->fuses_unknown));
+    TRY(setting_switch(model, "ignore_merges", &bpe->ignores_merges));
     TRY(vocabulary_read(&bpe->vocabulary, description));
     TRY(read_merges(bpe, description));
     fill_tables(bpe, has_byte_fallback);
     bpe->unknown = NO_TOKEN;
-    if (field_get(model, "unk_token")) {
+    if (setting(model, "unk_token")) {
         struct span unknown;
         TRY(field_text(model, "unk_token", &unknown));
         if (find_listed(bpe, unknown, &bpe->unknown) != KVF_OK) {

@@ -34,7 +34,7 @@ static kvf_status advance(struct recipe *recipe, const json_t *object, enum stag
                                           : recipe->stage < stage;
     if (!fits) {
         return FAIL(KVF_UNSUPPORTED, "the decoder %s is not supported at its place in the Sequence",
-                    span_of_json(field_get(object, "type")).text);
+                    span_of_json(setting(object, "type")).text);
     }
     recipe->stage = stage;
     return KVF_OK;
@@ -42,7 +42,7 @@ static kvf_status advance(struct recipe *recipe, const json_t *object, enum stag
 
 static kvf_status read_replace(struct recipe *recipe, const json_t *object)
 {
-    recipe->replaced = span_of_json(field_get(field_get(object, "pattern"), "String"));
+    recipe->replaced = span_of_json(setting(setting(object, "pattern"), "String"));
     if (recipe->replaced.size == 0) {
         return FAIL(KVF_UNSUPPORTED, "the decoder Replace is supported only with a String pattern");
     }
@@ -53,7 +53,7 @@ static kvf_status read_replace(struct recipe *recipe, const json_t *object)
 static kvf_status read_metaspace(struct recipe *recipe, const json_t *object)
 {
     bool adds_space = true;
-    TRY(field_flag(object, "add_prefix_space", &adds_space));
+    TRY(setting_switch(object, "add_prefix_space", &adds_space));
     TRY(field_text(object, "replacement", &recipe->replaced));
     recipe->replacement = span_of_string(" ");
     recipe->drops_opening_marks = adds_space && !field_is(object, "prepend_scheme", "never");
@@ -62,9 +62,9 @@ static kvf_status read_metaspace(struct recipe *recipe, const json_t *object)
 
 static kvf_status read_strip(struct recipe *recipe, const json_t *object)
 {
-    double start = json_number_value(field_get(object, "start"));
+    double start = json_number_value(setting(object, "start"));
     if (!field_is(object, "content", " ") || (start != 0 && start != 1) ||
-        json_number_value(field_get(object, "stop")) != 0 || recipe->drops_opening_marks) {
+        json_number_value(setting(object, "stop")) != 0 || recipe->drops_opening_marks) {
         return FAIL(KVF_UNSUPPORTED, "the decoder Strip is supported only for one leading space");
     }
     recipe->strips_opening_space = start == 1;

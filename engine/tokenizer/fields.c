@@ -6,43 +6,27 @@ enum {
     MAX_SHOWN_BYTES = 60
 };
 
-json_t *field_get(const json_t *object, const char *name)
-{
-    json_t *value = json_object_get(object, name);
-    return json_is_null(value) ? NULL : value;
-}
-
 bool field_is(const json_t *object, const char *name, const char *expected)
 {
-    return span_is(span_of_json(field_get(object, name)), expected);
+    return span_is(span_of_json(setting(object, name)), expected);
 }
 
 kvf_status field_text(const json_t *object, const char *name, struct span *text)
 {
-    json_t *value = field_get(object, name);
+    json_t *value = setting(object, name);
     *text = span_of_json(value);
     return json_is_string(value) ? KVF_OK : FAIL(KVF_CORRUPT, "\"%s\" must be a string", name);
 }
 
 kvf_status field_list(const json_t *object, const char *name, json_t **list)
 {
-    *list = field_get(object, name);
+    *list = setting(object, name);
     return json_is_array(*list) ? KVF_OK : FAIL(KVF_CORRUPT, "\"%s\" must be a list", name);
-}
-
-kvf_status field_flag(const json_t *object, const char *name, bool *flag)
-{
-    json_t *value = field_get(object, name);
-    if (value && !json_is_boolean(value)) {
-        return FAIL(KVF_CORRUPT, "\"%s\" must be true or false", name);
-    }
-    *flag = value ? json_is_true(value) : *flag;
-    return KVF_OK;
 }
 
 kvf_status refuse_type(const json_t *object, const char *role)
 {
-    struct span type = span_of_json(field_get(object, "type"));
+    struct span type = span_of_json(setting(object, "type"));
     if (type.size == 0) {
         return FAIL(KVF_CORRUPT, "a %s has no \"type\"", role);
     }

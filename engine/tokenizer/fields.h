@@ -1,23 +1,15 @@
-// The fields of tokenizer.json, whose errors name the field. `object` may be any value, or NULL.
+// What tokenizer.json needs beyond a config's settings. `object` may be any value, or NULL.
 #ifndef KVFERRY_ENGINE_TOKENIZER_FIELDS_H
 #define KVFERRY_ENGINE_TOKENIZER_FIELDS_H
 
-#include <jansson.h>
-
+#include "engine/checkpoint/settings.h"
 #include "engine/tokenizer/unicode.h"
-#include "kvferry.h"
-
-// NULL if it is absent or null.
-json_t *field_get(const json_t *object, const char *name);
 
 // Whether it is this very string. What is not a string counts as "".
 bool field_is(const json_t *object, const char *name, const char *expected);
 
 kvf_status field_text(const json_t *object, const char *name, struct span *text);
 kvf_status field_list(const json_t *object, const char *name, json_t **list);
-
-// `flag` keeps its value if the field is absent or null.
-kvf_status field_flag(const json_t *object, const char *name, bool *flag);
 
 // The error for an object whose "type" we lack. `role` is "normalizer", "decoder" and so on.
 kvf_status refuse_type(const json_t *object, const char *role);

@@ -17,9 +17,8 @@ static kvf_status add_id(struct buffer *ids, const json_t *value, uint32_t id_li
 static kvf_status add_special(struct buffer *ids, const json_t *object, const json_t *item,
                               uint32_t id_limit)
 {
-    struct span name = span_of_json(field_get(field_get(item, "SpecialToken"), "id"));
-    const json_t *list =
-        field_get(field_get(field_get(object, "special_tokens"), name.text), "ids");
+    struct span name = span_of_json(setting(setting(item, "SpecialToken"), "id"));
+    const json_t *list = setting(setting(setting(object, "special_tokens"), name.text), "ids");
     if (!json_is_array(list)) {
         return FAIL(KVF_CORRUPT, "TemplateProcessing has no ids for \"%.*s\"", SPAN_SHOWN(name));
     }
@@ -37,7 +36,7 @@ static kvf_status read_template(struct post_processor *processor, const json_t *
     size_t text_count = 0;
     for (size_t i = 0; i < json_array_size(items); i++) {
         const json_t *item = json_array_get(items, i);
-        if (field_is(field_get(item, "Sequence"), "id", "A")) {
+        if (field_is(setting(item, "Sequence"), "id", "A")) {
             text_count++;
         } else {
             struct buffer *ids = text_count == 0 ? &processor->before : &processor->after;
@@ -71,8 +70,8 @@ kvf_status post_processor_read(struct post_processor *processor, const json_t *o
         return read_template(processor, object, id_limit);
     }
     if (field_is(object, "type", "RobertaProcessing")) {
-        TRY(add_id(&processor->before, json_array_get(field_get(object, "cls"), 1), id_limit));
-        return add_id(&processor->after, json_array_get(field_get(object, "sep"), 1), id_limit);
+        TRY(add_id(&processor->before, json_array_get(setting(object, "cls"), 1), id_limit));
+        return add_id(&processor->after, json_array_get(setting(object, "sep"), 1), id_limit);
     }
     return refuse_type(object, "post-processor");
 }

@@ -19,7 +19,7 @@ struct numbered_token {
 
 static bool mentions_byte_level(const json_t *pre_tokenizer)
 {
-    const json_t *list = field_get(pre_tokenizer, "pretokenizers");
+    const json_t *list = setting(pre_tokenizer, "pretokenizers");
     for (size_t i = 0; i < json_array_size(list); i++) {
         if (mentions_byte_level(json_array_get(list, i))) {
             return true;
@@ -34,7 +34,7 @@ static kvf_status uses_llama_class(const json_t *settings, const char *folder, c
 {
     *uses = (field_is(settings, "tokenizer_class", "LlamaTokenizer") ||
              field_is(settings, "tokenizer_class", "LlamaTokenizerFast")) &&
-            !mentions_byte_level(field_get(root, "pre_tokenizer"));
+            !mentions_byte_level(setting(root, "pre_tokenizer"));
     if (*uses) {
         json_t *config = NULL;
         TRY(json_file_read_optional(folder, "config.json", &config));
@@ -53,8 +53,8 @@ kvf_status settings_apply_spacing(const json_t *settings, const char *folder, js
     }
     bool is_legacy = false;
     bool adds_space = true;
-    if (field_flag(settings, "legacy", &is_legacy) != KVF_OK ||
-        field_flag(settings, "add_prefix_space", &adds_space) != KVF_OK) {
+    if (setting_switch(settings, "legacy", &is_legacy) != KVF_OK ||
+        setting_switch(settings, "add_prefix_space", &adds_space) != KVF_OK) {
         return FAIL(KVF_CORRUPT, "%s/tokenizer_config.json: %s", folder, kvf_last_error());
     }
     const char *scheme = !adds_space ? "never" : is_legacy ? "always" : "first";
@@ -102,7 +102,7 @@ static kvf_status add_numbered(json_t *by_id, const struct vocabulary *vocabular
 static kvf_status add_special(json_t *value, const struct vocabulary *vocabulary,
                               struct added_tokens *added)
 {
-    json_t *content = json_is_object(value) ? field_get(value, "content") : value;
+    json_t *content = json_is_object(value) ? setting(value, "content") : value;
     if (!json_is_string(content) || added_find(added, json_string_value(content))) {
         return KVF_OK;
     }
@@ -126,18 +126,18 @@ kvf_status settings_add_tokens(json_t *settings, const struct vocabulary *vocabu
     if (json_is_true(json_object_get(settings, "split_special_tokens"))) {
         return FAIL(KVF_UNSUPPORTED, "split_special_tokens is not supported");
     }
-    TRY(add_numbered(field_get(settings, "added_tokens_decoder"), vocabulary, added));
+    TRY(add_numbered(setting(settings, "added_tokens_decoder"), vocabulary, added));
     for (size_t i = 0; i < COUNT_OF(named_tokens); i++) {
-        TRY(add_special(field_get(settings, named_tokens[i]), vocabulary, added));
+        TRY(add_special(setting(settings, named_tokens[i]), vocabulary, added));
     }
     for (void *at = json_object_iter(settings); at; at = json_object_iter_next(settings, at)) {
         if (ends_with(json_object_iter_key(at), "_token")) {
             TRY(add_special(json_object_iter_value(at), vocabulary, added));
         }
     }
-    json_t *extra = field_get(settings, "extra_special_tokens"); // a list, or an object of names
+    json_t *extra = setting(settings, "extra_special_tokens"); // a list, or an object of names
     if (json_array_size(extra) + json_object_size(extra) == 0) {
-        extra = field_get(settings, "additional_special_tokens");
+        extra = setting(settings, "additional_special_tokens");
     }
     for (void *at = json_object_iter(extra); at; at = json_object_iter_next(extra, at)) {
         TRY(add_special(json_object_iter_value(at), vocabulary, added));

@@ -45,12 +45,12 @@ static kvf_status add_split(struct steps *steps, enum split_behavior behavior)
 
 static kvf_status read_pattern(struct pattern *pattern, const json_t *object)
 {
-    const json_t *choice = field_get(object, "pattern");
+    const json_t *choice = setting(object, "pattern");
     if (json_is_string(json_object_get(choice, "String"))) {
-        return pattern_from_literal(pattern, span_of_json(field_get(choice, "String")));
+        return pattern_from_literal(pattern, span_of_json(setting(choice, "String")));
     }
     if (json_is_string(json_object_get(choice, "Regex"))) {
-        return pattern_from_regex(pattern, span_of_json(field_get(choice, "Regex")));
+        return pattern_from_regex(pattern, span_of_json(setting(choice, "Regex")));
     }
     return FAIL(KVF_CORRUPT, "\"pattern\" must hold a String or a Regex");
 }
@@ -95,7 +95,7 @@ static kvf_status read_split(struct steps *steps, const json_t *object)
     for (size_t i = 0; i < COUNT_OF(behavior_names); i++) {
         if (field_is(object, "behavior", behavior_names[i])) {
             TRY(add_split(steps, (enum split_behavior)i));
-            TRY(field_flag(object, "invert", &last_step(steps)->inverts));
+            TRY(setting_switch(object, "invert", &last_step(steps)->inverts));
             return read_pattern(&last_step(steps)->pattern, object);
         }
     }
@@ -107,7 +107,7 @@ static kvf_status read_split(struct steps *steps, const json_t *object)
 static kvf_status read_digits(struct steps *steps, const json_t *object)
 {
     bool is_individual = false;
-    TRY(field_flag(object, "individual_digits", &is_individual));
+    TRY(setting_switch(object, "individual_digits", &is_individual));
     TRY(add_split(steps, is_individual ? SPLIT_ISOLATED : SPLIT_CONTIGUOUS));
     return pattern_from_regex(&last_step(steps)->pattern, span_of_string(DIGIT));
 }
@@ -116,8 +116,8 @@ static kvf_status read_byte_level(struct steps *steps, const json_t *object)
 {
     bool adds_space = true;
     bool splits = true;
-    TRY(field_flag(object, "add_prefix_space", &adds_space));
-    TRY(field_flag(object, "use_regex", &splits));
+    TRY(setting_switch(object, "add_prefix_space", &adds_space));
+    TRY(setting_switch(object, "use_regex", &splits));
     if (adds_space) {
         TRY(add_step(steps, STEP_ENSURE_PREFIX, space));
     }
@@ -131,11 +131,11 @@ static kvf_status read_byte_level(struct steps *steps, const json_t *object)
 static kvf_status read_prepend_scheme(struct steps *steps, const json_t *object, struct span mark)
 {
     bool adds_space = true; // what files said before there were schemes
-    TRY(field_flag(object, "add_prefix_space", &adds_space));
+    TRY(setting_switch(object, "add_prefix_space", &adds_space));
     if (!adds_space || field_is(object, "prepend_scheme", "never")) {
         return KVF_OK;
     }
-    if (!field_get(object, "prepend_scheme") || field_is(object, "prepend_scheme", "always")) {
+    if (!setting(object, "prepend_scheme") || field_is(object, "prepend_scheme", "always")) {
         return add_step(steps, STEP_ENSURE_PREFIX, mark);
     }
     if (field_is(object, "prepend_scheme", "first")) {
@@ -149,7 +149,7 @@ static kvf_status read_metaspace(struct steps *steps, const json_t *object)
     struct span mark;
     bool splits = true;
     TRY(field_text(object, "replacement", &mark));
-    TRY(field_flag(object, "split", &splits));
+    TRY(setting_switch(object, "split", &splits));
     if (mark.size != utf8_size(mark.text[0])) {
         return FAIL(KVF_CORRUPT, "\"replacement\" must be one character");
     }

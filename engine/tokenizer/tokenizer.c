@@ -22,10 +22,10 @@ static kvf_status read_input_side(struct tokenizer *tokenizer,
 {
     const json_t *root = description->root;
     TRY(bpe_read(&tokenizer->model, description));
-    TRY(steps_read_normalizer(&tokenizer->normalizer, field_get(root, "normalizer")));
-    TRY(steps_read_pre_tokenizer(&tokenizer->pre_tokenizer, field_get(root, "pre_tokenizer")));
+    TRY(steps_read_normalizer(&tokenizer->normalizer, setting(root, "normalizer")));
+    TRY(steps_read_pre_tokenizer(&tokenizer->pre_tokenizer, setting(root, "pre_tokenizer")));
     json_t *list = NULL;
-    if (field_get(root, "added_tokens")) {
+    if (setting(root, "added_tokens")) {
         TRY(field_list(root, "added_tokens", &list));
     }
     for (size_t i = 0; i < json_array_size(list); i++) {
@@ -38,9 +38,9 @@ static kvf_status read_input_side(struct tokenizer *tokenizer,
 static kvf_status read_output_side(struct tokenizer *tokenizer, const json_t *root)
 {
     TRY(added_finish(&tokenizer->added, &tokenizer->normalizer));
-    TRY(decoder_read(&tokenizer->decoder, field_get(root, "decoder"), &tokenizer->model.vocabulary,
+    TRY(decoder_read(&tokenizer->decoder, setting(root, "decoder"), &tokenizer->model.vocabulary,
                      &tokenizer->added));
-    return post_processor_read(&tokenizer->post_processor, field_get(root, "post_processor"),
+    return post_processor_read(&tokenizer->post_processor, setting(root, "post_processor"),
                                tokenizer_size(tokenizer));
 }
 

@@ -241,7 +241,7 @@ def split_on(regex):
         ("model.merges", 7, "corrupt", '"merges" must be a list'),
         ("model.merges.2", "a", "corrupt", "merge 3: it is not a pair"),
         ("model.unk_token", "<gone>", "corrupt", "unk_token"),
-        ("added_tokens.0.lstrip", "yes", "corrupt", '"lstrip" must be true or false'),
+        ("added_tokens.0.lstrip", "yes", "corrupt", "lstrip must be true or false"),
         ("post_processor.special_tokens.<s>.ids", [10**6], "corrupt", "an id that"),
     ],
 )
