@@ -210,10 +210,11 @@ struct model_ops {
                         const struct attention_shape *shape, const void *qkv, const void *pages,
                         void *out);
 
-    // By the device's `routing`. out += the weighted sum, over each row's chosen experts, of
-    // (silu(in * transpose(gate)) * (in * transpose(up))) * transpose(down)
     kvf_status (*experts_create)(struct device *device, const struct expert_weights *weights,
                                  const struct experts **experts);
+
+    // By the device's `routing`. out += the weighted sum, over each row's chosen experts, of
+    // (silu(in * transpose(gate)) * (in * transpose(up))) * transpose(down)
     void (*add_experts)(struct device *device, const struct experts *experts, const void *in,
                         uint32_t row_count, void *out);
 
@@ -226,9 +227,9 @@ struct model_ops {
     void (*logits)(struct device *device, const void *in, const uint32_t *rows, uint32_t count,
                    const struct weight *weight, float *logits);
 
-    // One draw from each row of `logits`, which it may overwrite.
-    void (*sample)(struct device *device, float *logits, const struct draw *draws, uint32_t count,
-                   const struct logit_change *changes, struct drawn *drawn);
+    // One draw from each row of `logits`.
+    void (*sample)(struct device *device, const float *logits, const struct draw *draws,
+                   uint32_t count, const struct logit_change *changes, struct drawn *drawn);
 };
 
 // The CPU's table. CUDA's is that of the module "model_cuda".

@@ -36,7 +36,7 @@ struct model {
     const uint32_t *all_rows;
     const struct draw *draws;
     struct drawn *drawn;
-    float *angles, *logits, *sampled_logits;
+    float *angles, *logits;
     void *residual, *hidden, *wide, *inner, *latents, *queries;
 };
 
@@ -80,7 +80,6 @@ static struct model make_model(struct attention_shape shape)
     model.drawn = poisoned_memory(MOST_ROWS * sizeof *model.drawn);
     model.angles = make_rows(rope_dim(&shape));
     model.logits = make_rows(VOCABULARY);
-    model.sampled_logits = make_rows(VOCABULARY);
     model.residual = make_rows(HIDDEN);
     model.hidden = make_rows(HIDDEN);
     model.wide = make_rows(MAX(2 * INNER, qkv_width));
@@ -123,8 +122,7 @@ static void run_step(const struct model *model, const struct batch *batch)
     ops->gate(device, model->wide, INNER, rows, model->inner);
     ops->linear(device, model->inner, model->down, NULL, rows, model->hidden);
     ops->logits(device, model->hidden, model->all_rows, rows, model->table, model->logits);
-    ops->logits(device, model->hidden, model->all_rows, rows, model->table, model->sampled_logits);
-    ops->sample(device, model->sampled_logits, model->draws, rows, NULL, model->drawn);
+    ops->sample(device, model->logits, model->draws, rows, NULL, model->drawn);
 }
 
 static const float *download_logits(const struct model *model, size_t row_count)

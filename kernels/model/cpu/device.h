@@ -112,7 +112,7 @@ void cpu_attend_turn(struct device *device, const struct turn *turn,
 
 // sample.c
 size_t cpu_sample_scratch_bytes(uint32_t vocabulary_size);
-void cpu_sample(struct device *device, float *logits, const struct draw *draws, uint32_t count,
-                const struct logit_change *changes, struct drawn *drawn);
+void cpu_sample(struct device *device, const float *logits, const struct draw *draws,
+                uint32_t count, const struct logit_change *changes, struct drawn *drawn);
 
 #endif

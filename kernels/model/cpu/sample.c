@@ -227,8 +227,8 @@ static void run_task(const void *argument, uint32_t task, uint32_t thread)
     job->drawn[task] = drawn;
 }
 
-void cpu_sample(struct device *device, float *logits, const struct draw *draws, uint32_t count,
-                const struct logit_change *changes, struct drawn *drawn)
+void cpu_sample(struct device *device, const float *logits, const struct draw *draws,
+                uint32_t count, const struct logit_change *changes, struct drawn *drawn)
 {
     thread_pool_run(device->pool, run_task,
                     &(struct sample_job){device, logits, draws, changes, drawn}, count);

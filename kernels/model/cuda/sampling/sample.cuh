@@ -102,7 +102,7 @@ inline kvf_status open_sampling(device *gpu)
     return KVF_OK;
 }
 
-inline void sample(device *gpu, float *logits, const draw *draws, uint32_t count,
+inline void sample(device *gpu, const float *logits, const draw *draws, uint32_t count,
                    const logit_change *changes, drawn *results)
 {
     if (count > gpu->params.max_draws) {
