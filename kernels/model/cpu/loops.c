@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include "base/util.h"
 #include "kernels/model/cpu/vector.h"
 #include "kernels/model/ops.h"
 
@@ -288,8 +289,8 @@ static float exponentiate(const float *values, size_t count, float most, float s
     return (float)total;
 }
 
-static void offset_norm(const float *values, const float *weights, float offset, size_t count,
-                        float epsilon, float *out)
+static void norm(const float *values, const float *weights, float offset, size_t count,
+                 float epsilon, float *out)
 {
     size_t whole = round_down(count, LANES);
     vector rest = load(values + whole, count - whole);
@@ -302,11 +303,6 @@ static void offset_norm(const float *values, const float *weights, float offset,
     for (size_t i = 0; i < count; i++) {
         out[i] = values[i] * scale * (weights[i] + offset);
     }
-}
-
-static void norm(const float *values, const float *weights, size_t count, float epsilon, float *out)
-{
-    offset_norm(values, weights, 0, count, epsilon, out);
 }
 
 INLINE void gate_some(bool is_gelu, const float *gates, const float *ups, size_t count, float *out)
@@ -328,14 +324,13 @@ INLINE void gate_with(bool is_gelu, const float *gates, const float *ups, size_t
     }
 }
 
-static void gate(const float *gates, const float *ups, size_t count, float *out)
+static void gate(bool is_gelu, const float *gates, const float *ups, size_t count, float *out)
 {
-    gate_with(false, gates, ups, count, out);
-}
-
-static void gelu_gate(const float *gates, const float *ups, size_t count, float *out)
-{
-    gate_with(true, gates, ups, count, out);
+    if (is_gelu) {
+        gate_with(true, gates, ups, count, out);
+    } else {
+        gate_with(false, gates, ups, count, out);
+    }
 }
 
 const struct cpu_loops CPU_LOOPS = {
@@ -349,7 +344,5 @@ const struct cpu_loops CPU_LOOPS = {
     .largest = largest,
     .exponentiate = exponentiate,
     .norm = norm,
-    .offset_norm = offset_norm,
     .gate = gate,
-    .gelu_gate = gelu_gate,
 };

@@ -84,19 +84,12 @@ struct cpu_loops {
     float (*exponentiate)(const float *values, size_t count, float largest, float scale,
                           float *out);
 
-    // out = weights * values / rms(values), which may be in place
-    void (*norm)(const float *values, const float *weights, size_t count, float epsilon,
-                 float *out);
+    // out = (weights + offset) * values / rms(values), which may be in place
+    void (*norm)(const float *values, const float *weights, float offset, size_t count,
+                 float epsilon, float *out);
 
-    // As `norm`, with `offset` added to each weight.
-    void (*offset_norm)(const float *values, const float *weights, float offset, size_t count,
-                        float epsilon, float *out);
-
-    // out = silu(gates) * ups
-    void (*gate)(const float *gates, const float *ups, size_t count, float *out);
-
-    // out = gelu(gates) * ups
-    void (*gelu_gate)(const float *gates, const float *ups, size_t count, float *out);
+    // out = silu(gates) * ups, or gelu(gates) * ups
+    void (*gate)(bool is_gelu, const float *gates, const float *ups, size_t count, float *out);
 };
 
 // The loops that this processor can run, fastest first. Past the last it returns NULL.

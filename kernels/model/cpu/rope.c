@@ -18,22 +18,12 @@ void cpu_rope_angles(struct device *device, const struct batch *batch, const flo
     }
 }
 
-// A norm's weights with the device's offset added, in `gains`; NULL where there is no norm.
-static const float *find_gains(const struct device *device, const struct weight *norm, size_t count,
-                               float *gains)
-{
-    for (size_t i = 0; norm && i < count; i++) {
-        gains[i] = norm->vector[i] + device->params.norm_offset;
-    }
-    return norm ? gains : NULL;
-}
-
 struct rotation {
     const struct batch_row *rows;
     struct page_layout layout;
     const float *angles;
-    const float *query_gains;
-    const float *key_gains;
+    const struct weight *query_norm;
+    const struct weight *key_norm;
     float epsilon;
     float *qkv;
     size_t width;
@@ -57,10 +47,11 @@ static void rotate_row(const struct device *device, const void *arguments, size_
     size_t dim = shape->head_dim;
     float *heads = job->qkv + row * job->width;
     for (uint32_t i = 0; i < shape->head_count + shape->kv_head_count; i++) {
-        const float *gains = i < shape->head_count ? job->query_gains : job->key_gains;
+        const struct weight *norm = i < shape->head_count ? job->query_norm : job->key_norm;
         float *head = heads + i * dim;
-        if (gains) {
-            device->loops->norm(head, gains, dim, job->epsilon, head);
+        if (norm) {
+            device->loops->norm(head, norm->vector, device->params.norm_offset, dim, job->epsilon,
+                                head);
         }
         rotate(head, job->angles + row * dim, dim / 2);
     }
@@ -78,14 +69,12 @@ void cpu_rope_write(struct device *device, const struct batch *batch,
                     void *qkv, void *pages)
 {
     ASSERT(shape->head_dim <= MAX_HEAD_DIM && shape->latent_dim == 0);
-    float query_gains[MAX_HEAD_DIM];
-    float key_gains[MAX_HEAD_DIM];
     struct rotation job = {
         .rows = batch->rows,
         .layout = cpu_page_layout(shape, device->params.dtype),
         .angles = angles,
-        .query_gains = find_gains(device, query_norm, shape->head_dim, query_gains),
-        .key_gains = find_gains(device, key_norm, shape->head_dim, key_gains),
+        .query_norm = query_norm,
+        .key_norm = key_norm,
         .epsilon = epsilon,
         .qkv = qkv,
         .width = (size_t)(shape->head_count + 2 * shape->kv_head_count) * shape->head_dim,
@@ -98,7 +87,7 @@ struct latent_rotation {
     const struct batch_row *rows;
     struct page_layout layout;
     const float *angles;
-    const float *gains;
+    const struct weight *norm;
     float epsilon;
     struct latent_rows parts;
     char *pages;
@@ -131,7 +120,8 @@ static void rotate_latent_row(const struct device *device, const void *arguments
     if (job->rows[row].slot != NO_SLOT) {
         const float *latent = (const float *)job->parts.latents + row * shape->head_dim;
         float entry[MAX_KEY_DIM];
-        device->loops->norm(latent, job->gains, latent_dim, job->epsilon, entry);
+        device->loops->norm(latent, job->norm->vector, device->params.norm_offset, latent_dim,
+                            job->epsilon, entry);
         rotate_neighbours(latent + latent_dim, angles, rope_dim / 2, entry + latent_dim);
         cpu_store_latent(&job->layout, job->pages, job->rows[row].slot, entry);
     }
@@ -143,12 +133,11 @@ void cpu_latent_write(struct device *device, const struct batch *batch,
                       void *pages)
 {
     ASSERT(norm && shape->latent_dim <= MAX_LATENT_DIM && shape->head_dim <= MAX_KEY_DIM);
-    float gains[MAX_LATENT_DIM];
     struct latent_rotation job = {
         .rows = batch->rows,
         .layout = cpu_page_layout(shape, device->params.dtype),
         .angles = angles,
-        .gains = find_gains(device, norm, shape->latent_dim, gains),
+        .norm = norm,
         .epsilon = epsilon,
         .parts = rows,
         .pages = pages,

@@ -83,8 +83,8 @@ static void norm_row(const struct device *device, const void *arguments, size_t 
             residual[i] += addend[i];
         }
     }
-    device->loops->offset_norm(residual, job->weight->vector, device->params.norm_offset, width,
-                               job->epsilon, job->out + row * width);
+    device->loops->norm(residual, job->weight->vector, device->params.norm_offset, width,
+                        job->epsilon, job->out + row * width);
 }
 
 void cpu_add_norm(struct device *device, void *residual, const void *addend,
@@ -105,9 +105,8 @@ static void gate_row(const struct device *device, const void *arguments, size_t 
 {
     const struct gating *job = arguments;
     const float *gates = job->gate_up + row * 2 * job->width;
-    const struct cpu_loops *loops = device->loops;
-    (device->params.has_gelu ? loops->gelu_gate : loops->gate)(
-        gates, gates + job->width, job->width, job->out + row * job->width);
+    device->loops->gate(device->params.has_gelu, gates, gates + job->width, job->width,
+                        job->out + row * job->width);
 }
 
 void cpu_gate(struct device *device, const void *gate_up, uint32_t width, uint32_t row_count,

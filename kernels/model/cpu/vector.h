@@ -5,7 +5,6 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "base/util.h"
 #include "kernels/model/cpu/loops.h"
 
 // TILE_ROWS by TILE_COLUMNS sums, and their operands, fill the registers.
