@@ -2,6 +2,7 @@
 #ifndef KVFERRY_KERNELS_KV_CUDA_CALLS_CUH
 #define KVFERRY_KERNELS_KV_CUDA_CALLS_CUH
 
+#include <cstdarg>
 #include <cstdio>
 
 #include <cuda.h>
@@ -14,12 +15,31 @@ namespace kv
 
 inline thread_local char last_error[512];
 
+// Sets last_error, and returns `status`.
+__attribute__((format(printf, 2, 3))) inline kvf_status refuse(kvf_status status,
+                                                               const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(last_error, sizeof last_error, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
 inline kvf_status report(cudaError_t error, const char *call)
 {
-    snprintf(last_error, sizeof last_error, "%s, in %s", cudaGetErrorString(error), call);
     cudaGetLastError(); // or the next launch would report it again
-    return error == cudaErrorMemoryAllocation ? KVF_NO_MEMORY : KVF_DEVICE_ERROR;
+    return refuse(error == cudaErrorMemoryAllocation ? KVF_NO_MEMORY : KVF_DEVICE_ERROR,
+                  "%s, in %s", cudaGetErrorString(error), call);
 }
+
+#define STATUS_TRY(call)                                                                           \
+    do {                                                                                           \
+        kvf_status status_ = (call);                                                               \
+        if (status_ != KVF_OK) {                                                                   \
+            return status_;                                                                        \
+        }                                                                                          \
+    } while (0)
 
 #define CUDA_TRY(call)                                                                             \
     do {                                                                                           \

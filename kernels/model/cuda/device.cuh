@@ -7,8 +7,8 @@
 #include <functional>
 #include <vector>
 
+#include "kernels/kv/cuda_calls.cuh"
 #include "kernels/model/cuda/gemm_plans.cuh"
-#include "kernels/model/cuda/status.cuh"
 #include "kernels/model/ops.h"
 
 struct weight {
@@ -91,7 +91,7 @@ inline bool keep_failure(device *gpu, kvf_status status)
 
 inline kvf_status kept_failure(const device *gpu)
 {
-    return gpu->failure == KVF_OK ? KVF_OK : refuse(gpu->failure, gpu->failure_text);
+    return gpu->failure == KVF_OK ? KVF_OK : kv::refuse(gpu->failure, "%s", gpu->failure_text);
 }
 
 // `work` puts something on the stream. For a graph it is called later, so it captures by value.
@@ -109,6 +109,16 @@ struct Grid {
     uint32_t block_threads;
     size_t shared_bytes = 0;
 };
+
+// Lets a kernel's `function` be launched with its `shared_bytes`, which may be above 48 KiB.
+template <typename Kernel> kvf_status grant_shared_memory(const Kernel &kernel)
+{
+    CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  static_cast<int>(kernel.shared_bytes)));
+    CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared));
+    return KVF_OK;
+}
 
 // Arguments are cast to the kernel's types, which gives `void *` its dtype.
 template <typename... Parameters, typename... Arguments>
@@ -130,7 +140,7 @@ void launch(device *gpu, const char *name, void (*kernel)(Parameters...), Grid g
     });
 }
 
-inline kvf_status allocate(device *gpu, uint64_t size_bytes, void **memory)
+template <typename T> kvf_status allocate(device *gpu, uint64_t size_bytes, T **memory)
 {
     STATUS_TRY(enter());
     CUDA_TRY(cudaMalloc(memory, size_bytes > 0 ? size_bytes : 1));
@@ -138,7 +148,7 @@ inline kvf_status allocate(device *gpu, uint64_t size_bytes, void **memory)
     return KVF_OK;
 }
 
-inline kvf_status allocate_host(device *gpu, uint64_t size_bytes, void **host_memory)
+template <typename T> kvf_status allocate_host(device *gpu, uint64_t size_bytes, T **host_memory)
 {
     STATUS_TRY(enter());
     CUDA_TRY(cudaMallocHost(host_memory, size_bytes > 0 ? size_bytes : 1));
@@ -174,7 +184,7 @@ inline void queue_foreign(device *gpu, foreign_work *work, const void *arguments
     const char *bytes = static_cast<const char *>(arguments);
     enqueue(gpu, [=, kept = std::vector<char>(bytes, bytes + argument_bytes)] {
         const char *failure = work(kept.data(), gpu->stream);
-        return failure ? refuse(KVF_DEVICE_ERROR, failure) : KVF_OK;
+        return failure ? kv::refuse(KVF_DEVICE_ERROR, "%s", failure) : KVF_OK;
     });
 }
 

@@ -11,7 +11,7 @@
 
 #include <cublasLt.h>
 
-#include "kernels/model/cuda/status.cuh"
+#include "kernels/kv/cuda_calls.cuh"
 #include "kernels/model/ops.h"
 
 namespace model
@@ -19,9 +19,8 @@ namespace model
 
 inline kvf_status report_cublas(cublasStatus_t error, const char *call)
 {
-    snprintf(kv::last_error, sizeof kv::last_error, "%s, in %s", cublasLtGetStatusName(error),
-             call);
-    return error == CUBLAS_STATUS_ALLOC_FAILED ? KVF_NO_MEMORY : KVF_DEVICE_ERROR;
+    return kv::refuse(error == CUBLAS_STATUS_ALLOC_FAILED ? KVF_NO_MEMORY : KVF_DEVICE_ERROR,
+                      "%s, in %s", cublasLtGetStatusName(error), call);
 }
 
 #define CUBLAS_TRY(call)                                                                           \

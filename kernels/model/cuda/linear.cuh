@@ -70,7 +70,8 @@ inline void logits(device *gpu, const void *in, const uint32_t *rows, uint32_t c
                    const weight *matrix, float *out)
 {
     if (count > gpu->params.max_draws || matrix->column_count > gpu->params.max_width) {
-        keep_failure(gpu, refuse(KVF_INVALID, "logits were asked for past max_draws or max_width"));
+        keep_failure(gpu,
+                     kv::refuse(KVF_INVALID, "logits were asked for past max_draws or max_width"));
         return;
     }
     gather(gpu, rows, count, in, matrix->column_count, gpu->drawn_rows);
@@ -85,11 +86,11 @@ inline kvf_status open_linear(device *gpu)
     size_t row_bytes = gpu->params.max_width * dtype_bytes(gpu->params.dtype);
     STATUS_TRY(allocate(gpu, gpu->params.max_draws * row_bytes, &gpu->drawn_rows));
     STATUS_TRY(gpu->gemm_plans.open());
-    void *memory = nullptr;
+    uint8_t *memory = nullptr;
     STATUS_TRY(allocate(gpu, 2 * matrix_bytes, &memory));
     CUDA_TRY(cudaMemsetAsync(memory, 0, matrix_bytes, gpu->stream));
     weight zeros = {memory, side, side};
-    linear(gpu, memory, &zeros, nullptr, side, static_cast<uint8_t *>(memory) + matrix_bytes);
+    linear(gpu, memory, &zeros, nullptr, side, memory + matrix_bytes);
     return kept_failure(gpu);
 }
 

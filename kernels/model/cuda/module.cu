@@ -4,6 +4,7 @@
 #include "kernels/model/cuda/attention/attend.cuh"
 #include "kernels/model/cuda/experts/experts.cuh"
 #include "kernels/model/cuda/graphs.cuh"
+#include "kernels/model/cuda/latent_write.cuh"
 #include "kernels/model/cuda/linear.cuh"
 #include "kernels/model/cuda/rope.cuh"
 #include "kernels/model/cuda/sampling/sample.cuh"
@@ -19,12 +20,11 @@ kvf_status find_gpu(uint32_t index, int &count)
 {
     cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess) {
-        snprintf(kv::last_error, sizeof kv::last_error, "CUDA finds no GPU with a fit driver: %s",
-                 cudaGetErrorString(error));
-        return KVF_UNAVAILABLE;
+        return kv::refuse(KVF_UNAVAILABLE, "CUDA finds no GPU with a fit driver: %s",
+                          cudaGetErrorString(error));
     }
     if (count == 0) {
-        return refuse(KVF_UNAVAILABLE, "CUDA finds no GPU");
+        return kv::refuse(KVF_UNAVAILABLE, "CUDA finds no GPU");
     }
     device_ordinal = static_cast<int>(index % count);
     return enter();
@@ -38,9 +38,8 @@ kvf_status read_properties(device *gpu)
     snprintf(gpu->name, sizeof gpu->name, "%s", properties.name);
     gpu->multiprocessor_count = properties.multiProcessorCount;
     if (gpu->params.dtype == DTYPE_BFLOAT16 && properties.major < ampere) {
-        snprintf(kv::last_error, sizeof kv::last_error,
-                 "%s cannot compute in bfloat16: use float16 or float32", gpu->name);
-        return KVF_UNSUPPORTED;
+        return kv::refuse(KVF_UNSUPPORTED, "%s cannot compute in bfloat16: use float16 or float32",
+                          gpu->name);
     }
     return KVF_OK;
 }
@@ -152,8 +151,8 @@ MODULE_TABLE(model_ops) = {
     .open = open_device,
     .close = close_device,
     .describe = describe,
-    .allocate = allocate,
-    .allocate_host = allocate_host,
+    .allocate = allocate<void>,
+    .allocate_host = allocate_host<void>,
     .upload = transfer<cudaMemcpyHostToDevice>,
     .download = transfer<cudaMemcpyDeviceToHost>,
     .copy_rows = copy_rows,

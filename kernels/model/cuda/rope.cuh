@@ -4,7 +4,6 @@
 
 #include "kernels/model/cuda/device.cuh"
 #include "kernels/model/cuda/fp8.cuh"
-#include "kernels/model/cuda/latent_write.cuh"
 #include "kernels/model/cuda/pages.cuh"
 #include "kernels/model/cuda/reduce.cuh"
 #include "kernels/model/cuda/values.cuh"

@@ -66,16 +66,6 @@ inline void embed(device *gpu, const batch *step, const weight *table, const dra
     });
 }
 
-template <typename T> __device__ Floats<PACK> load_gains(const T *weights, float offset)
-{
-    Floats<PACK> gains = load(weights);
-#pragma unroll
-    for (float &gain : gains.at) {
-        gain += offset;
-    }
-    return gains;
-}
-
 // Gives the residual as it is stored, which is rounded.
 template <typename T> __device__ Floats<PACK> add_to(T *residual, const T *addend, size_t place)
 {
@@ -101,7 +91,7 @@ __global__ __launch_bounds__(MAX_BLOCK_THREADS) void add_norm_rows(T *residual, 
     Floats<PACK> values = {};
     Floats<PACK> first_gains = {};
     if (first < width) {
-        first_gains = load_gains(gains + first, offset);
+        first_gains = shifted(load(gains + first), offset);
         values = add_to(residual, addend, row + first);
     }
     float squares = dot(values, values);
@@ -118,7 +108,7 @@ __global__ __launch_bounds__(MAX_BLOCK_THREADS) void add_norm_rows(T *residual, 
     }
 #pragma unroll 1
     for (uint32_t i = first + stride; i < width; i += stride) {
-        Floats<PACK> more = product(load(residual + row + i), load_gains(gains + i, offset));
+        Floats<PACK> more = product(load(residual + row + i), shifted(load(gains + i), offset));
         store(out + row + i, scaled(more, factor));
     }
 }

@@ -87,9 +87,7 @@ inline kvf_status upload_run(device *gpu, const weight_part &part, size_t first,
     Staging &staging = gpu->stagings[gpu->staging_turn];
     gpu->staging_turn = 1 - gpu->staging_turn;
     if (!staging.host_bytes) {
-        void *memory = nullptr;
-        STATUS_TRY(allocate_host(gpu, STAGING_BYTES, &memory));
-        staging.host_bytes = static_cast<uint8_t *>(memory);
+        STATUS_TRY(allocate_host(gpu, STAGING_BYTES, &staging.host_bytes));
     }
     STATUS_TRY(await_event(staging.emptied));
     copy_in_parallel(part, first, count, staging.host_bytes);
@@ -131,15 +129,16 @@ inline kvf_status weight_create(device *gpu, const weight_part *parts, uint32_t 
                                 const weight **created)
 {
     if (part_count == 0 || part_count > MAX_WEIGHT_PARTS) {
-        return refuse(KVF_INVALID, "a weight has no parts, or more than MAX_WEIGHT_PARTS");
+        return kv::refuse(KVF_INVALID, "a weight has no parts, or more than MAX_WEIGHT_PARTS");
     }
     if (gpu->recording) {
-        return refuse(KVF_INVALID, "a weight cannot be made while a graph is being recorded");
+        return kv::refuse(KVF_INVALID, "a weight cannot be made while a graph is being recorded");
     }
     weight whole = {nullptr, 0, parts[0].column_count};
     for (uint32_t i = 0; i < part_count; i++) {
         if (parts[i].column_count != whole.column_count) {
-            return refuse(KVF_INVALID, "the parts of a weight differ in their count of columns");
+            return kv::refuse(KVF_INVALID,
+                              "the parts of a weight differ in their count of columns");
         }
         whole.row_count += parts[i].row_count;
     }

@@ -15,15 +15,6 @@ namespace model
 // Each further tile of the decode kernel reads a sequence's keys again.
 constexpr uint32_t MAX_DECODE_TILES = 2;
 
-inline kvf_status grant_shared_memory(const AttentionKernel &kernel)
-{
-    CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  static_cast<int>(kernel.shared_bytes)));
-    CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  cudaSharedmemCarveoutMaxShared));
-    return KVF_OK;
-}
-
 // What counts is the architecture that the code was compiled for, which may be older than the GPU.
 inline kvf_status open_attention(device *gpu)
 {

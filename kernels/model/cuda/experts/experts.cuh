@@ -40,29 +40,21 @@ namespace model
 inline kvf_status check_expert_params(const device_params &params)
 {
     if (const char *flaw = routing_flaw(&params.routing)) {
-        return refuse(KVF_UNSUPPORTED, flaw);
+        return kv::refuse(KVF_UNSUPPORTED, "%s", flaw);
     }
     if (params.width == 0 || params.width % WIDTH_MULTIPLE != 0 || params.expert_width == 0 ||
         params.expert_width % WIDTH_MULTIPLE != 0) {
-        snprintf(kv::last_error, sizeof kv::last_error,
-                 "the experts' widths of %u and %u are not multiples of %d", params.width,
-                 params.expert_width, WIDTH_MULTIPLE);
-        return KVF_UNSUPPORTED;
+        return kv::refuse(KVF_UNSUPPORTED,
+                          "the experts' widths of %u and %u are not multiples of %d", params.width,
+                          params.expert_width, WIDTH_MULTIPLE);
     }
     // The kernels count blocks, packs and the places in lists in 32 bits.
     uint64_t row_items = std::max({params.width, params.expert_width, uint32_t{MAX_EXPERTS}});
     if (row_items * params.max_rows * params.routing.chosen_count / PACK > INT32_MAX ||
         uint64_t{params.max_rows} * params.routing.expert_count > INT32_MAX) {
-        return refuse(KVF_UNSUPPORTED, "a batch may have too many rows for experts of this size");
+        return kv::refuse(KVF_UNSUPPORTED,
+                          "a batch may have too many rows for experts of this size");
     }
-    return KVF_OK;
-}
-
-template <typename T> kvf_status allocate_as(device *gpu, uint64_t size_bytes, T *&typed)
-{
-    void *memory = nullptr;
-    STATUS_TRY(allocate(gpu, size_bytes, &memory));
-    typed = static_cast<T *>(memory);
     return KVF_OK;
 }
 
@@ -73,18 +65,16 @@ inline kvf_status open_experts(device *gpu)
         return KVF_OK;
     }
     STATUS_TRY(check_expert_params(params));
-    void *memory = nullptr;
-    STATUS_TRY(allocate_host(gpu, sizeof(ExpertSpace), &memory));
-    gpu->expert_space = static_cast<ExpertSpace *>(memory);
+    STATUS_TRY(allocate_host(gpu, sizeof(ExpertSpace), &gpu->expert_space));
     ExpertSpace &space = *gpu->expert_space;
     uint64_t pairs = uint64_t{params.max_rows} * params.routing.expert_count;
     uint64_t choices = uint64_t{params.max_rows} * params.routing.chosen_count;
     size_t value_bytes = dtype_bytes(params.dtype);
     space.lists.capacity = params.max_rows;
-    STATUS_TRY(allocate_as(gpu, MAX_EXPERTS * sizeof(uint32_t), space.lists.lengths));
-    STATUS_TRY(allocate_as(gpu, pairs * sizeof(uint32_t), space.lists.choices));
-    STATUS_TRY(allocate_as(gpu, pairs * sizeof(float), space.logits));
-    STATUS_TRY(allocate_as(gpu, choices * sizeof(float), space.factors));
+    STATUS_TRY(allocate(gpu, MAX_EXPERTS * sizeof(uint32_t), &space.lists.lengths));
+    STATUS_TRY(allocate(gpu, pairs * sizeof(uint32_t), &space.lists.choices));
+    STATUS_TRY(allocate(gpu, pairs * sizeof(float), &space.logits));
+    STATUS_TRY(allocate(gpu, choices * sizeof(float), &space.factors));
     STATUS_TRY(allocate(gpu, choices * params.expert_width * value_bytes, &space.hidden));
     STATUS_TRY(allocate(gpu, choices * params.width * value_bytes, &space.results));
     CUDA_TRY(cudaMemsetAsync(space.lists.lengths, 0, MAX_EXPERTS * sizeof(uint32_t), gpu->stream));
@@ -95,9 +85,8 @@ inline kvf_status check_expert_shape(const char *name, const weight *matrix, uin
                                      uint32_t column_count)
 {
     if (matrix->row_count != row_count || matrix->column_count != column_count) {
-        snprintf(kv::last_error, sizeof kv::last_error, "%s is %u x %u, not %u x %u", name,
-                 matrix->row_count, matrix->column_count, row_count, column_count);
-        return KVF_INVALID;
+        return kv::refuse(KVF_INVALID, "%s is %u x %u, not %u x %u", name, matrix->row_count,
+                          matrix->column_count, row_count, column_count);
     }
     return KVF_OK;
 }
@@ -107,16 +96,16 @@ inline kvf_status experts_create(device *gpu, const expert_weights *weights,
 {
     const device_params &params = gpu->params;
     if (!gpu->expert_space) {
-        return refuse(KVF_INVALID, "the device was opened for a model without experts");
+        return kv::refuse(KVF_INVALID, "the device was opened for a model without experts");
     }
     if (gpu->recording) {
-        return refuse(KVF_INVALID, "experts cannot be made while a graph is being recorded");
+        return kv::refuse(KVF_INVALID, "experts cannot be made while a graph is being recorded");
     }
     uint32_t count = params.routing.expert_count;
     STATUS_TRY(check_expert_shape("the router", weights->router, count, params.width));
-    void *memory = nullptr;
+    experts *memory = nullptr;
     STATUS_TRY(allocate_host(gpu, sizeof(experts), &memory));
-    experts &layer = *static_cast<experts *>(memory);
+    experts &layer = *memory;
     layer = {*weights->router, nullptr, {}};
     for (uint32_t i = 0; i < count; i++) {
         STATUS_TRY(check_expert_shape("an expert's gate and up", weights->gate_ups[i],
@@ -127,7 +116,7 @@ inline kvf_status experts_create(device *gpu, const expert_weights *weights,
         layer.host_tables.gate_ups[i] = weights->gate_ups[i]->values;
         layer.host_tables.downs[i] = weights->downs[i]->values;
     }
-    STATUS_TRY(allocate_as(gpu, sizeof(ExpertTables), layer.tables));
+    STATUS_TRY(allocate(gpu, sizeof(ExpertTables), &layer.tables));
     transfer<cudaMemcpyHostToDevice>(gpu, layer.tables, &layer.host_tables, sizeof(ExpertTables));
     *created = &layer;
     return kept_failure(gpu);
@@ -139,7 +128,7 @@ inline void add_experts(device *gpu, const experts *layer, const void *in, uint3
     const device_params &params = gpu->params;
     const ExpertSpace &space = *gpu->expert_space;
     if (row_count > params.max_rows) {
-        keep_failure(gpu, refuse(KVF_INVALID, "experts were given rows past max_rows"));
+        keep_failure(gpu, kv::refuse(KVF_INVALID, "experts were given rows past max_rows"));
         return;
     }
     find_router_logits(gpu, in, layer->router, row_count, space.logits);

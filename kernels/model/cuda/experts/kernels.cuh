@@ -38,15 +38,6 @@ template <typename T, typename... Tilings> ExpertKernels tiled_expert_kernels()
     return {{ExpertKernel::of<Tilings>(multiply_experts<T, Tilings>)...}, sizeof...(Tilings)};
 }
 
-inline kvf_status grant_shared_memory(const ExpertKernel &kernel)
-{
-    CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  static_cast<int>(kernel.shared_bytes)));
-    CUDA_TRY(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  cudaSharedmemCarveoutMaxShared));
-    return KVF_OK;
-}
-
 inline kvf_status prepare_expert_kernels(const device *gpu, ExpertKernels &kernels)
 {
     with_type(gpu->params.dtype, [&](auto value) {

@@ -94,19 +94,15 @@ static __global__ __launch_bounds__(DRAW_THREADS) void finish_draws(const Sampli
 inline kvf_status open_sampling(device *gpu)
 {
     size_t draws = gpu->params.max_draws;
-    void *memory = nullptr;
-    STATUS_TRY(allocate(gpu, draws * gpu->params.vocabulary_size * sizeof(float), &memory));
-    gpu->scores = static_cast<float *>(memory);
-    STATUS_TRY(allocate(gpu, draws * VOCABULARY_SLICES * sizeof(SliceSurvey), &memory));
-    gpu->surveys = static_cast<SliceSurvey *>(memory);
-    return KVF_OK;
+    STATUS_TRY(allocate(gpu, draws * gpu->params.vocabulary_size * sizeof(float), &gpu->scores));
+    return allocate(gpu, draws * VOCABULARY_SLICES * sizeof(SliceSurvey), &gpu->surveys);
 }
 
 inline void sample(device *gpu, const float *logits, const draw *draws, uint32_t count,
                    const logit_change *changes, drawn *results)
 {
     if (count > gpu->params.max_draws) {
-        keep_failure(gpu, refuse(KVF_INVALID, "more draws were asked for than max_draws"));
+        keep_failure(gpu, kv::refuse(KVF_INVALID, "more draws were asked for than max_draws"));
         return;
     }
     Sampling sampling = {
