@@ -6,7 +6,6 @@
 #include "base/util.h"
 #include "kernels/kv/cpu.h"
 
-#define INLINE static inline __attribute__((always_inline))
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `row` is being declared
 #define FOR_EACH_ROW(row) _Pragma("GCC unroll 8") for (size_t row = 0; row < CODEC_ROWS; row++)
 

@@ -9,6 +9,8 @@
 #define KV_CPU_EXPAND(name, set) KV_CPU_PASTE(name, set)
 #define KV_CPU(name) KV_CPU_EXPAND(name, KV_CPU_SET)
 
+#define INLINE static inline __attribute__((always_inline))
+
 // How many bytes the coded cell takes.
 uint32_t KV_CPU(measure)(const struct codec_layout *layout, const uint16_t *values);
 

@@ -18,8 +18,6 @@
 #include "base/util.h"
 #include "kernels/kv/cpu_codec.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 enum {
     LINE_BYTES = XXH_STRIPE_LEN,
     SEGMENT_LINES = (XXH_SECRET_DEFAULT_SIZE - LINE_BYTES) / XXH_SECRET_CONSUME_RATE,
@@ -108,8 +106,9 @@ static void finish_streaming(void)
 #endif
 }
 
-INLINE void put_line(struct stream *stream, struct line line)
+INLINE void put_line(struct stream *stream, const uint8_t *source)
 {
+    struct line line = read_line(source);
     write_line(stream->stored + stream->next_line * LINE_BYTES, &line);
     hash_line(stream, &line);
 }
@@ -129,7 +128,7 @@ INLINE void pack_row(struct stream *stream, struct row row, const uint8_t *later
     for (size_t offset = 0; offset < row.size_bytes;) {
         __builtin_prefetch(later + offset, 0, SECOND_LEVEL_CACHE);
         if (stream->filled == 0 && row.size_bytes - offset >= LINE_BYTES) {
-            put_line(stream, read_line(row.address + offset));
+            put_line(stream, row.address + offset);
             offset += LINE_BYTES;
             continue;
         }
@@ -138,7 +137,7 @@ INLINE void pack_row(struct stream *stream, struct row row, const uint8_t *later
         offset += size;
         stream->filled = (stream->filled + size) % LINE_BYTES;
         if (stream->filled == 0) {
-            put_line(stream, read_line(stream->partial));
+            put_line(stream, stream->partial);
         }
     }
 }
@@ -147,7 +146,7 @@ static void pack_padding(struct stream *stream)
 {
     for (; stream->next_line < stream->line_count; stream->filled = 0) {
         memset(stream->partial + stream->filled, 0, LINE_BYTES - stream->filled);
-        put_line(stream, read_line(stream->partial));
+        put_line(stream, stream->partial);
     }
 }
 

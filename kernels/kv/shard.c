@@ -88,8 +88,11 @@ bool shard_find_cell(const uint8_t *shard, uint64_t shard_bytes,
 
 uint64_t shard_saved_bytes(const uint8_t *shard, uint64_t shard_bytes, uint32_t layer_count)
 {
+    if (shard_bytes < shard_directory_bytes(layer_count)) {
+        return 0;
+    }
     uint64_t saved = 0;
-    for (size_t i = 0; i < layer_count && shard_directory_bytes(layer_count) <= shard_bytes; i++) {
+    for (size_t i = 0; i < layer_count; i++) {
         struct shard_cell cell;
         memcpy(&cell, shard + sizeof(struct shard_header) + i * sizeof cell, sizeof cell);
         saved +=

@@ -39,7 +39,8 @@ uint32_t shard_directory_bytes(uint32_t layer_count);
 // `layer` is counted within the group.
 uint64_t cell_seed(const struct shard_identity *identity, uint32_t layer);
 
-// Writes the header and the directory, and zeroes what lies between and behind the cells.
+// Writes the header and the directory, and zeroes what lies before the first cell and behind the
+// last. The cells lie end to end.
 void shard_seal(uint8_t *shard, const struct shard_identity *identity,
                 const struct shard_cell *cells);
 
