@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/machine.h"
 #include "base/thread_pool.h"
@@ -235,6 +234,15 @@ void check_trials(const struct trial *trials, size_t count)
             struct values out = run_attend(&attention.scene, attention.qkv);
             expect_attention(&attention, out, 0, attention.scene.batch.host.sequence_count);
         }
+    }
+}
+
+void check_both_formats(const struct trial *trials, size_t count)
+{
+    for (size_t i = 0; i < 2 * count; i++) {
+        struct trial trial = trials[i / 2];
+        trial.shape.is_fp8 = i % 2;
+        check_trials(&trial, 1);
     }
 }
 

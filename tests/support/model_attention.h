@@ -25,6 +25,9 @@ void expect_attention(const struct attention *attention, struct values out, uint
 // All of the above, on each device.
 void check_trials(const struct trial *trials, size_t count);
 
+// Each with entries in the dtype, and then in fp8.
+void check_both_formats(const struct trial *trials, size_t count);
+
 // Too large for the CPU, where the test is skipped.
 void check_gpu_trials(const struct trial *trials, size_t count);
 

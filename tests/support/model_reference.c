@@ -110,6 +110,11 @@ static int compare_ranked(const void *left_entry, const void *right_entry)
     return left->token < right->token ? -1 : 1;
 }
 
+void reference_sort(struct ranked_token *ranked, size_t count)
+{
+    qsort(ranked, count, sizeof *ranked, compare_ranked);
+}
+
 static void rank(const float *logits, size_t count, const struct logit_change *changes,
                  size_t change_count, struct ranked_token *ranked)
 {
@@ -122,7 +127,7 @@ static void rank(const float *logits, size_t count, const struct logit_change *c
         *logit = *logit > 0 ? *logit / changes[i].divisor : *logit * changes[i].divisor;
         *logit += changes[i].bias;
     }
-    qsort(ranked, count, sizeof *ranked, compare_ranked);
+    reference_sort(ranked, count);
 }
 
 static double weight_of(const struct ranked_token *ranked, size_t place, double temperature)

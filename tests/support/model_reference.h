@@ -24,7 +24,10 @@ struct ranked_token {
     uint32_t token;
 };
 
-// Likeliest first; among equals, the lowest id. The logits become log-probabilities.
+// Likeliest first; among equals, the lowest id.
+void reference_sort(struct ranked_token *ranked, size_t count);
+
+// In that order. The logits become log-probabilities.
 void reference_logprobs(const float *logits, size_t count, struct ranked_token *ranked);
 
 // Ranks the logits after the changes, and returns how many the draw keeps.

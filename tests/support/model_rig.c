@@ -82,7 +82,6 @@ static bool open_kind(size_t index, struct device_params params)
     kind = index;
     rig.params = params;
     rig.params.max_rows = or_default(params.max_rows, 512);
-    rig.params.max_sequences = or_default(params.max_sequences, 16);
     rig.params.max_draws = or_default(params.max_draws, 16);
     rig.params.max_width = or_default(params.max_width, 4096);
     rig.params.head_count = or_default(params.head_count, 4);
@@ -329,4 +328,15 @@ struct test_weight make_vector(uint32_t count, float mean)
     return make_weight(
         &(struct weight_part){NULL, rig.params.dtype, count, 1, 1, .mean = mean, .spread = 0.5F},
         1);
+}
+
+struct test_weight make_norm(uint32_t count, float mean)
+{
+    struct test_weight norm = make_vector(count, mean - rig.params.norm_offset);
+    float *gains = host_memory(count * sizeof *gains);
+    for (size_t i = 0; i < count; i++) {
+        gains[i] = norm.values[i] + rig.params.norm_offset;
+    }
+    norm.values = gains;
+    return norm;
 }

@@ -90,4 +90,7 @@ struct test_weight make_weight(const struct weight_part *parts, uint32_t part_co
 struct test_weight make_matrix(uint32_t row_count, uint32_t column_count);
 struct test_weight make_vector(uint32_t count, float mean);
 
+// The weights, with the device's `norm_offset` added to `values`.
+struct test_weight make_norm(uint32_t count, float mean);
+
 #endif

@@ -9,7 +9,6 @@ enum {
     MOST_REPORTS = 40, // in one test
     COPY_STEP_TOKENS = 7,
     LEAST_MAX_ROWS = 512,
-    LEAST_MAX_SEQUENCES = 16,
 };
 
 static size_t failure_count;
@@ -76,7 +75,6 @@ struct device_params trial_params(const struct trial *trial)
         row_count += chunk_of(trial, i).row_count;
     }
     return (struct device_params){.max_rows = MAX(row_count, LEAST_MAX_ROWS),
-                                  .max_sequences = MAX(sequence_count, LEAST_MAX_SEQUENCES),
                                   .head_count = trial->shape.head_count,
                                   .head_dim = trial->shape.head_dim};
 }
@@ -105,15 +103,4 @@ struct values random_angles(const struct scene *scene, uint32_t dim)
         angles[i] = i % dim < dim / 2 ? cosf(angle) : sinf(angle);
     }
     return upload_values(DTYPE_FLOAT32, angles, count);
-}
-
-struct test_weight make_norm(uint32_t count, float mean)
-{
-    struct test_weight norm = make_vector(count, mean - rig.params.norm_offset);
-    float *gains = host_memory(count * sizeof *gains);
-    for (size_t i = 0; i < count; i++) {
-        gains[i] = norm.values[i] + rig.params.norm_offset;
-    }
-    norm.values = gains;
-    return norm;
 }

@@ -27,6 +27,13 @@ struct trial {
     uint32_t copies;                // of each chunk, if more than one; each is a little shorter
 };
 
+#define PLAIN(heads, kv_heads, dim, block, window)                                                 \
+    .shape = {heads, kv_heads, dim, block, .window_tokens = (window)}
+#define FP8(heads, kv_heads, dim, block, window)                                                   \
+    .shape = {heads, kv_heads, dim, block, .window_tokens = (window), .is_fp8 = true}
+#define LATENT(heads, latent, rope, block)                                                         \
+    .shape = {heads, 1, (latent) + (rope), block, .latent_dim = (latent)}
+
 struct scene {
     struct paging paging;
     struct test_batch batch;
@@ -44,8 +51,5 @@ uint32_t query_row_width(const struct attention_shape *shape);
 
 // For each of the batch's rows, `dim` / 2 cosines and then their sines.
 struct values random_angles(const struct scene *scene, uint32_t dim);
-
-// The weights, with the device's `norm_offset` added to `values`.
-struct test_weight make_norm(uint32_t count, float mean);
 
 #endif

@@ -296,17 +296,15 @@ static void norms_may_have_an_offset_and_work_in_place(void **state)
     };
     const float epsilon = 1e-6F;
     while (next_device((struct device_params){.max_width = WIDTH, .norm_offset = 1})) {
-        struct test_weight weight = make_vector(WIDTH, 0);
+        struct test_weight weight = make_norm(WIDTH, 1);
         struct values rows = random_activations(ROWS * WIDTH, 3);
         rig.ops->add_norm(rig.device, rows.memory, NULL, weight.weight, epsilon, ROWS, rows.memory);
-        float *gains = host_memory(WIDTH * sizeof *gains);
         double *expected = host_memory(rows.count * sizeof *expected);
         for (size_t i = 0; i < rows.count; i++) {
-            gains[i % WIDTH] = 1 + weight.values[i % WIDTH];
             expected[i] = rows.uploaded[i];
         }
         for (size_t row = 0; row < ROWS; row++) {
-            reference_norm(expected + row * WIDTH, gains, WIDTH, epsilon);
+            reference_norm(expected + row * WIDTH, weight.values, WIDTH, epsilon);
         }
         assert_values("norm", rows, expected, WIDTH);
     }
@@ -333,24 +331,14 @@ static void check_gate(uint32_t rows, uint32_t width, float spread)
     assert_values("gate", out, expected, width);
 }
 
-static void check_gates(void)
+static void silu_and_gelu_gates_match_the_reference(void **state)
 {
-    check_gate(1, 8, 1);
-    check_gate(13, 1544, 6);
-    check_gate(2, 200, 200); // whose exponentials are beyond float32
-}
-
-static void gates_match_the_reference(void **state)
-{
-    while (next_device(defaults)) {
-        check_gates();
-    }
-}
-
-static void gelu_gates_match_the_reference(void **state)
-{
-    while (next_device((struct device_params){.has_gelu = true})) {
-        check_gates();
+    for (int has_gelu = 0; has_gelu <= 1; has_gelu++) {
+        while (next_device((struct device_params){.has_gelu = has_gelu})) {
+            check_gate(1, 8, 1);
+            check_gate(13, 1544, 6);
+            check_gate(2, 200, 200); // whose exponentials are beyond float32
+        }
     }
 }
 
@@ -378,8 +366,7 @@ int main(int count, char **arguments)
         MODEL_TEST(angles_stay_precise_at_late_positions),
         MODEL_TEST(norms_match_the_reference),
         MODEL_TEST(norms_may_have_an_offset_and_work_in_place),
-        MODEL_TEST(gates_match_the_reference),
-        MODEL_TEST(gelu_gates_match_the_reference),
+        MODEL_TEST(silu_and_gelu_gates_match_the_reference),
         MODEL_TEST(memory_that_is_not_there_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

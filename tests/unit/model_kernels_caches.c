@@ -1,15 +1,11 @@
-// Plain entries as `rope_write` stores them, and attention to those in fp8.
+// Plain entries as `rope_write` stores them.
 #include <stdio.h>
 #include <string.h>
 
-#include "tests/support/model_attention.h"
 #include "tests/support/model_entries.h"
 #include "tests/support/model_reference.h"
 
 #define EPSILON 1e-6F
-
-#define FP8(heads, kv_heads, dim, block, window)                                                   \
-    .shape = {heads, kv_heads, dim, block, .window_tokens = (window), .is_fp8 = true}
 
 struct writing {
     struct scene scene;
@@ -95,12 +91,12 @@ static void check_random_writing(const struct trial *trial, bool has_norms)
 static void check_writing_trials(bool is_fp8, float norm_offset)
 {
     static const struct trial trials[] = {
-        {FP8(9, 3, 64, 16, 0), {{1, 17}, {1, PADDING}, {21, 30}}},
-        {FP8(8, 2, 128, 4, 0), {{1, PADDING}, {1, 4}, {6, 9}}},
-        {FP8(7, 1, 8, 256, 0), {{3, 258}}},
-        {FP8(2, 2, 72, 1, 0), {{1, 3}, {4, 4}}},
-        {FP8(3, 3, 24, 2, 0), {{5, 8}}},
-        {FP8(1, 1, 256, 8, 0), {{2, 9}}},
+        {PLAIN(9, 3, 64, 16, 0), {{1, 17}, {1, PADDING}, {21, 30}}},
+        {PLAIN(8, 2, 128, 4, 0), {{1, PADDING}, {1, 4}, {6, 9}}},
+        {PLAIN(7, 1, 8, 256, 0), {{3, 258}}},
+        {PLAIN(2, 2, 72, 1, 0), {{1, 3}, {4, 4}}},
+        {PLAIN(3, 3, 24, 2, 0), {{5, 8}}},
+        {PLAIN(1, 1, 256, 8, 0), {{2, 9}}},
     };
     for (size_t i = 0; i < COUNT_OF(trials); i++) {
         struct trial trial = trials[i];
@@ -149,81 +145,6 @@ static void every_fp8_number_and_tie_is_stored_right_at_any_scale(void **state)
     }
 }
 
-static void every_fp8_code_is_read_right(void **state)
-{
-    static const uint32_t dims[] = {40, 64, 128, 256};
-    for (size_t i = 0; i < COUNT_OF(dims); i++) {
-        struct attention_shape shape = {4, 1, dims[i], 16, .is_fp8 = true};
-        check_every_fp8_code(shape, 1);
-        check_every_fp8_code(shape, 5);
-    }
-}
-
-static void fp8_decode_mixed_with_prefill_matches_for_every_group_size(void **state)
-{
-    static const uint32_t groups[] = {1, 3, 4, 7, 8, 16};
-    for (uint32_t i = 0; i < 3 * COUNT_OF(groups); i++) {
-        uint32_t group = groups[i / 3];
-        uint32_t kv_heads = group < 4 ? 2 : 1;
-        struct trial trial = {FP8(group * kv_heads, kv_heads, 64U << i % 3, 16, 0),
-                              {{1, 1}, {1, 70}, {1, PADDING}, {9, 9}, {1, 17}, {3, 66}}};
-        check_trials(&trial, 1);
-    }
-}
-
-static void fp8_matches_for_every_head_size_and_block_size(void **state)
-{
-    static const uint32_t dims[] = {8, 16, 24, 32, 40, 72, 80, 96, 112, 136, 192, 248};
-    for (size_t i = 0; i < COUNT_OF(dims); i++) {
-        struct trial trial = {FP8(4, 2, dims[i], 1U << i % 9, 0), {{1, 67}, {1, 2}, {5, 21}}};
-        check_trials(&trial, 1);
-    }
-    for (uint32_t i = 0; i < 9; i++) {
-        struct trial trial = {FP8(2, 1, 64U << i % 3, 1U << i, 0), {{1, 257}, {3, 258}}};
-        check_trials(&trial, 1);
-    }
-}
-
-static void fp8_drafts_of_every_length_match(void **state)
-{
-    for (uint32_t rows = 2; rows <= 17; rows++) {
-        struct trial trial = {FP8(rows % 2 ? 4 : 3, 1, 64U << rows % 3, 16, 0),
-                              {{1, 9}, {rows, 60 + rows}, {19 - rows, 20}}};
-        check_trials(&trial, 1);
-    }
-}
-
-static void fp8_prefills_windows_and_split_contexts_match(void **state)
-{
-    static const struct trial trials[] = {
-        {FP8(3, 1, 64, 16, 0), {{131, 131}}},
-        {FP8(1, 1, 128, 32, 0), {{1, 64}, {70, 193}}},
-        {FP8(2, 1, 256, 16, 0), {{35, 100}}},
-        {FP8(104, 1, 8, 16, 0), {{1, 5}, {3, 70}}},
-        {FP8(3, 1, 64, 4, 7), {{1, 135}, {1, 99}, {1, 6}, {1, 8}, {140, 200}}},
-        {FP8(2, 2, 128, 16, 64), {{1, 300}, {1, 128}, {1, 65}, {10, 133}}},
-        {FP8(4, 2, 256, 16, 40), {{1, 500}, {1, 333}, {7, 190}, {20, 150}}},
-        {FP8(2, 1, 24, 64, 100), {{1, 300}, {1, PADDING}, {60, 260}}},
-        {FP8(4, 1, 128, 16, 0), {{1, 2049}}},
-        {FP8(6, 2, 64, 32, 0), {{1, 1000}, {1, PADDING}, {1, 3}}},
-    };
-    check_trials(trials, COUNT_OF(trials));
-}
-
-static void on_a_gpu_fp8_matches_in_large_batches_and_long_contexts(void **state)
-{
-    static const struct trial trials[] = {
-        {FP8(16, 2, 128, 16, 0), {{1, 4096}}, .copies = 64},
-        {FP8(32, 8, 128, 16, 0), {{1, 20001}, {1, PADDING}, {1, 300}}},
-        {FP8(100, 100, 64, 16, 0), {{1, 200}, {1, PADDING}, {1, 17}}, .copies = 4},
-        {FP8(8, 4, 256, 16, 1024), {{1, 4096}, {1, 700}}, .copies = 16},
-        {FP8(4, 1, 256, 32, 512), {{1, 3000}, {5, 3000}, {1100, 2500}}},
-        {FP8(32, 8, 128, 16, 0), {{700, 1500}, {130, 130}}},
-        {FP8(9, 3, 64, 16, 0), {{5, 6000}, {17, 3000}, {300, 1000}}, .copies = 2},
-    };
-    check_gpu_trials(trials, COUNT_OF(trials));
-}
-
 int main(int count, char **arguments)
 {
     begin_model_tests(count, arguments);
@@ -232,12 +153,6 @@ int main(int count, char **arguments)
         TRIAL_TEST(fp8_entries_have_the_codes_and_scales_of_the_format),
         TRIAL_TEST(the_norms_of_queries_and_keys_take_the_offset),
         TRIAL_TEST(every_fp8_number_and_tie_is_stored_right_at_any_scale),
-        TRIAL_TEST(every_fp8_code_is_read_right),
-        TRIAL_TEST(fp8_decode_mixed_with_prefill_matches_for_every_group_size),
-        TRIAL_TEST(fp8_matches_for_every_head_size_and_block_size),
-        TRIAL_TEST(fp8_drafts_of_every_length_match),
-        TRIAL_TEST(fp8_prefills_windows_and_split_contexts_match),
-        TRIAL_TEST(on_a_gpu_fp8_matches_in_large_batches_and_long_contexts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

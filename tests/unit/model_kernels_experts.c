@@ -1,13 +1,10 @@
 // Routed experts against a plain reference in double precision.
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "kernels/model/noise.h"
-#include "tests/support/model_reference.h"
-#include "tests/support/model_rig.h"
+#include "tests/support/model_experts.h"
 
-#define LEAST_GAP 1e-4 // between ranks; any less, and float32 might order them differently
 #define ROW_SPREAD 3
 
 enum {
@@ -36,115 +33,12 @@ struct shape {
 // Batches are drawn from the samples, so that every row of a large one can be checked.
 struct layer {
     struct shape shape;
-    struct test_weight router;
-    struct test_weight *gate_ups;
-    struct test_weight *downs;
+    struct expert_layer weights;
     const struct experts *experts;
     uint32_t sample_count;
     float *samples[MOST_SAMPLES];
     double *results[MOST_SAMPLES];
 };
-
-static int best_first(const void *left_item, const void *right_item)
-{
-    const struct ranked_token *left = left_item;
-    const struct ranked_token *right = right_item;
-    if (left->logit != right->logit) {
-        return left->logit > right->logit ? -1 : 1;
-    }
-    return left->token < right->token ? -1 : 1;
-}
-
-// Sorts them, and tells whether it is beyond doubt which are the best `kept`.
-static bool rank_clearly(struct ranked_token *ranked, size_t count, size_t kept)
-{
-    qsort(ranked, count, sizeof *ranked, best_first);
-    double gap = kept < count ? ranked[kept - 1].logit - ranked[kept].logit : 0;
-    return gap == 0 || gap > LEAST_GAP;
-}
-
-static void reference_scores(const struct layer *layer, const float *row, double *scores)
-{
-    const struct shape *shape = &layer->shape;
-    double sum = 0;
-    for (size_t i = 0; i < shape->routing.expert_count; i++) {
-        scores[i] = exp(reference_dot(row, layer->router.values + i * shape->width, shape->width));
-        sum += scores[i];
-    }
-    for (size_t i = 0; i < shape->routing.expert_count; i++) {
-        scores[i] /= shape->routing.has_sigmoid ? 1 + scores[i] : sum;
-    }
-}
-
-// Puts the chosen experts first, or returns false for a near tie.
-static bool reference_choose(const struct shape *shape, const double *scores,
-                             struct ranked_token *chosen)
-{
-    const struct routing *routing = &shape->routing;
-    uint32_t size = routing->expert_count / routing->group_count;
-    struct ranked_token experts[MAX_EXPERTS] = {0};
-    struct ranked_token groups[MAX_EXPERTS] = {0};
-    for (uint32_t i = 0; i < routing->expert_count; i++) {
-        experts[i] = (struct ranked_token){scores[i] + (shape->biases ? shape->biases[i] : 0), i};
-    }
-    for (uint32_t group = 0; group < routing->group_count; group++) {
-        qsort(experts + group * size, size, sizeof *experts, best_first);
-        groups[group].token = group;
-        for (size_t i = 0; i < routing->group_rank_count; i++) {
-            groups[group].logit += experts[group * size + i].logit;
-        }
-    }
-    bool is_clear = rank_clearly(groups, routing->group_count, routing->chosen_group_count);
-    for (size_t i = 0; i < routing->chosen_group_count; i++) {
-        memcpy(chosen + i * size, experts + groups[i].token * size, size * sizeof *experts);
-    }
-    return rank_clearly(chosen, routing->chosen_group_count * size, routing->chosen_count) &&
-           is_clear;
-}
-
-static void reference_expert(const struct layer *layer, uint32_t expert, const float *row,
-                             double factor, double *sums)
-{
-    size_t width = layer->shape.width;
-    size_t inner = layer->shape.expert_width;
-    const float *gates = layer->gate_ups[expert].values;
-    double *hidden = host_memory(inner * sizeof *hidden);
-    for (size_t i = 0; i < inner; i++) {
-        double gate = reference_dot(row, gates + i * width, width);
-        double up = reference_dot(row, gates + (inner + i) * width, width);
-        hidden[i] = gate / (1 + exp(-gate)) * up;
-    }
-    for (size_t column = 0; column < width; column++) {
-        const float *down = layer->downs[expert].values + column * inner;
-        double sum = 0;
-        for (size_t i = 0; i < inner; i++) {
-            sum += hidden[i] * down[i];
-        }
-        sums[column] += factor * sum;
-    }
-}
-
-// NULL for a near tie.
-static double *reference_result(const struct layer *layer, const float *row)
-{
-    const struct routing *routing = &layer->shape.routing;
-    double scores[MAX_EXPERTS] = {0};
-    struct ranked_token chosen[MAX_EXPERTS] = {0};
-    reference_scores(layer, row, scores);
-    if (!reference_choose(&layer->shape, scores, chosen)) {
-        return NULL;
-    }
-    double total = 0;
-    for (size_t i = 0; i < routing->chosen_count; i++) {
-        total += scores[chosen[i].token];
-    }
-    double *sums = host_memory(layer->shape.width * sizeof *sums);
-    for (size_t i = 0; i < routing->chosen_count; i++) {
-        double share = scores[chosen[i].token] / (routing->normalises ? total : 1);
-        reference_expert(layer, chosen[i].token, row, routing->scale * share, sums);
-    }
-    return sums;
-}
 
 static void draw_samples(struct layer *layer)
 {
@@ -156,7 +50,7 @@ static void draw_samples(struct layer *layer)
             row[i] = round_to(rig.facts.activation_dtype, ROW_SPREAD * random_value(seed, i));
         }
         layer->samples[layer->sample_count] = row;
-        layer->results[layer->sample_count] = reference_result(layer, row);
+        layer->results[layer->sample_count] = reference_experts(&layer->weights, row);
         layer->sample_count += layer->results[layer->sample_count] != NULL;
     }
 }
@@ -176,25 +70,26 @@ static struct layer make_layer(struct shape shape, uint32_t thread_count)
     reopen_device(thread_count);
     uint32_t count = shape.routing.expert_count;
     struct weight_part blank = {NULL, rig.params.dtype, count, shape.width, .spread = 0};
-    struct layer layer = {
-        .shape = shape,
+    struct expert_layer made = {
         .router = shape.has_blank_router ? make_weight(&blank, 1) : make_matrix(count, shape.width),
-        .gate_ups = host_memory(count * sizeof *layer.gate_ups),
-        .downs = host_memory(count * sizeof *layer.downs),
+        .biases = shape.biases,
+        .gate_ups = host_memory(count * sizeof *made.gate_ups),
+        .downs = host_memory(count * sizeof *made.downs),
     };
     const struct weight *gate_ups[MAX_EXPERTS];
     const struct weight *downs[MAX_EXPERTS];
     for (uint32_t i = 0; i < count; i++) {
-        layer.gate_ups[i] = shape.shares_matrices && i >= SHARED_GATE_UPS
-                                ? layer.gate_ups[i % SHARED_GATE_UPS]
-                                : make_matrix(2 * shape.expert_width, shape.width);
-        layer.downs[i] = shape.shares_matrices && i >= SHARED_DOWNS
-                             ? layer.downs[i % SHARED_DOWNS]
-                             : make_matrix(shape.width, shape.expert_width);
-        gate_ups[i] = layer.gate_ups[i].weight;
-        downs[i] = layer.downs[i].weight;
+        made.gate_ups[i] = shape.shares_matrices && i >= SHARED_GATE_UPS
+                               ? made.gate_ups[i % SHARED_GATE_UPS]
+                               : make_matrix(2 * shape.expert_width, shape.width);
+        made.downs[i] = shape.shares_matrices && i >= SHARED_DOWNS
+                            ? made.downs[i % SHARED_DOWNS]
+                            : make_matrix(shape.width, shape.expert_width);
+        gate_ups[i] = made.gate_ups[i].weight;
+        downs[i] = made.downs[i].weight;
     }
-    struct expert_weights weights = {layer.router.weight, shape.biases, gate_ups, downs};
+    struct expert_weights weights = {made.router.weight, shape.biases, gate_ups, downs};
+    struct layer layer = {.shape = shape, .weights = made};
     assert_int_equal(rig.ops->experts_create(rig.device, &weights, &layer.experts), KVF_OK);
     draw_samples(&layer);
     return layer;
@@ -454,8 +349,8 @@ static void what_cannot_be_routed_is_refused(void **state)
         check_text(rig.ops->last_error(), "without experts", __FILE__, __LINE__);
 
         struct layer layer = make_layer((struct shape){FEW, 16, 8, .max_rows = 1}, 1);
-        const struct weight *square[] = {layer.gate_ups[0].weight};
-        weights = (struct expert_weights){layer.router.weight, NULL, square, square};
+        const struct weight *square[] = {layer.weights.gate_ups[0].weight};
+        weights = (struct expert_weights){layer.weights.router.weight, NULL, square, square};
         assert_int_equal(rig.ops->experts_create(rig.device, &weights, &experts), KVF_INVALID);
         check_text(rig.ops->last_error(), "down is 16 x 16, not 16 x 8", __FILE__, __LINE__);
 

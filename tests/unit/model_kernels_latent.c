@@ -1,7 +1,6 @@
 // Latent entries, plain and in fp8: how `latent_write` stores them, and attention to them.
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "tests/support/model_attention.h"
 #include "tests/support/model_entries.h"
@@ -9,8 +8,6 @@
 
 #define EPSILON 1e-6F
 
-#define LATENT(heads, latent, rope, block)                                                         \
-    .shape = {heads, 1, (latent) + (rope), block, .latent_dim = (latent)}
 #define DEEPSEEK(heads, block) LATENT(heads, 512, 64, block)
 
 struct writing {
@@ -180,15 +177,6 @@ static void every_fp8_code_is_read_right(void **state)
         shape.is_fp8 = true;
         check_every_fp8_code(shape, 1);
         check_every_fp8_code(shape, 3);
-    }
-}
-
-static void check_both_formats(const struct trial *trials, size_t count)
-{
-    for (size_t i = 0; i < 2 * count; i++) {
-        struct trial trial = trials[i / 2];
-        trial.shape.is_fp8 = i % 2;
-        check_trials(&trial, 1);
     }
 }
 

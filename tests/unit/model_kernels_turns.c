@@ -1,5 +1,4 @@
 // Attention in turns, each of which has only its own keys on the device.
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -9,10 +8,6 @@ enum {
     MAX_CUTS = 6,
     ROWS_BEFORE = 3, // of another sequence
 };
-
-#define PLAIN(heads, kv_heads, dim, block) .shape = {heads, kv_heads, dim, block, .is_fp8 = false}
-#define LATENT(heads, latent, rope, block)                                                         \
-    .shape = {heads, 1, (latent) + (rope), block, .latent_dim = (latent)}
 
 struct turn_trial {
     struct attention_shape shape;
@@ -163,9 +158,9 @@ static void check_turn_trials(const struct turn_trial *trials, size_t count)
 static void one_turn_may_be_all(void **state)
 {
     static const struct turn_trial trials[] = {
-        {PLAIN(4, 2, 64, 16), 1, 1},     {PLAIN(4, 1, 128, 16), 1, 300},
-        {PLAIN(3, 1, 64, 16), 70, 70},   {PLAIN(2, 1, 24, 4), 9, 130},
-        {LATENT(4, 32, 8, 16), 20, 100}, {LATENT(2, 512, 64, 16), 2, 66},
+        {PLAIN(4, 2, 64, 16, 0), 1, 1},   {PLAIN(4, 1, 128, 16, 0), 1, 300},
+        {PLAIN(3, 1, 64, 16, 0), 70, 70}, {PLAIN(2, 1, 24, 4, 0), 9, 130},
+        {LATENT(4, 32, 8, 16), 20, 100},  {LATENT(2, 512, 64, 16), 2, 66},
     };
     check_turn_trials(trials, COUNT_OF(trials));
 }
@@ -173,10 +168,10 @@ static void one_turn_may_be_all(void **state)
 static void a_single_row_takes_many_keys_in_uneven_turns(void **state)
 {
     static const struct turn_trial trials[] = {
-        {PLAIN(4, 1, 128, 16), 1, 1500, {64, 1024, 1088, 1408}},
-        {PLAIN(9, 3, 64, 1), 1, 330, {64, 128, 192, 256, 320}},
-        {PLAIN(2, 1, 256, 32), 1, 500, {384}},
-        {PLAIN(2, 1, 16, 256), 1, 5000, {256, 4096, 4864}},
+        {PLAIN(4, 1, 128, 16, 0), 1, 1500, {64, 1024, 1088, 1408}},
+        {PLAIN(9, 3, 64, 1, 0), 1, 330, {64, 128, 192, 256, 320}},
+        {PLAIN(2, 1, 256, 32, 0), 1, 500, {384}},
+        {PLAIN(2, 1, 16, 256, 0), 1, 5000, {256, 4096, 4864}},
         {LATENT(3, 72, 8, 8), 1, 1000, {640, 704}},
         {LATENT(16, 512, 64, 16), 1, 140, {64, 128}},
     };
@@ -186,9 +181,9 @@ static void a_single_row_takes_many_keys_in_uneven_turns(void **state)
 static void the_last_turn_may_begin_at_the_first_row(void **state)
 {
     static const struct turn_trial trials[] = {
-        {PLAIN(4, 1, 128, 16), 1, 129, {128}}, {PLAIN(8, 2, 64, 16), 5, 197, {64, 192}},
-        {PLAIN(1, 1, 128, 64), 70, 134, {64}}, {PLAIN(2, 2, 40, 16), 64, 128, {64}},
-        {LATENT(2, 512, 64, 64), 1, 65, {64}}, {LATENT(4, 32, 8, 16), 30, 158, {64, 128}},
+        {PLAIN(4, 1, 128, 16, 0), 1, 129, {128}}, {PLAIN(8, 2, 64, 16, 0), 5, 197, {64, 192}},
+        {PLAIN(1, 1, 128, 64, 0), 70, 134, {64}}, {PLAIN(2, 2, 40, 16, 0), 64, 128, {64}},
+        {LATENT(2, 512, 64, 64), 1, 65, {64}},    {LATENT(4, 32, 8, 16), 30, 158, {64, 128}},
     };
     check_turn_trials(trials, COUNT_OF(trials));
 }
@@ -196,9 +191,9 @@ static void the_last_turn_may_begin_at_the_first_row(void **state)
 static void many_rows_take_turns_together(void **state)
 {
     static const struct turn_trial trials[] = {
-        {PLAIN(2, 1, 64, 16), 70, 300, {64, 192}},  {PLAIN(4, 1, 128, 32), 17, 250, {128}},
-        {PLAIN(2, 1, 256, 16), 20, 170, {64, 128}}, {PLAIN(104, 1, 8, 16), 3, 200, {64, 128}},
-        {PLAIN(2, 1, 72, 128), 2, 700, {512, 640}}, {LATENT(7, 32, 8, 2), 40, 200, {128}},
+        {PLAIN(2, 1, 64, 16, 0), 70, 300, {64, 192}},  {PLAIN(4, 1, 128, 32, 0), 17, 250, {128}},
+        {PLAIN(2, 1, 256, 16, 0), 20, 170, {64, 128}}, {PLAIN(104, 1, 8, 16, 0), 3, 200, {64, 128}},
+        {PLAIN(2, 1, 72, 128, 0), 2, 700, {512, 640}}, {LATENT(7, 32, 8, 2), 40, 200, {128}},
         {LATENT(2, 512, 64, 16), 9, 100, {64}},
     };
     check_turn_trials(trials, COUNT_OF(trials));
@@ -207,13 +202,13 @@ static void many_rows_take_turns_together(void **state)
 static void on_a_gpu_long_contexts_and_large_steps_take_turns(void **state)
 {
     static const struct turn_trial trials[] = {
-        {PLAIN(32, 8, 128, 16), 1, 40001, {16384, 16448, 32768, 39936}},
-        {PLAIN(32, 8, 128, 16), 600, 3700, {1024, 3008}},
-        {PLAIN(32, 8, 128, 16), 5, 9000, {4096, 8192}},
-        {PLAIN(9, 3, 64, 16), 4096, 6144, {1024, 2048}},
-        {PLAIN(9, 3, 64, 32), 1, 8193, {1024, 8192}},
-        {PLAIN(8, 4, 256, 16), 1, 9000, {4096, 8192}},
-        {PLAIN(8, 4, 256, 16), 600, 2000, {512, 1344}},
+        {PLAIN(32, 8, 128, 16, 0), 1, 40001, {16384, 16448, 32768, 39936}},
+        {PLAIN(32, 8, 128, 16, 0), 600, 3700, {1024, 3008}},
+        {PLAIN(32, 8, 128, 16, 0), 5, 9000, {4096, 8192}},
+        {PLAIN(9, 3, 64, 16, 0), 4096, 6144, {1024, 2048}},
+        {PLAIN(9, 3, 64, 32, 0), 1, 8193, {1024, 8192}},
+        {PLAIN(8, 4, 256, 16, 0), 1, 9000, {4096, 8192}},
+        {PLAIN(8, 4, 256, 16, 0), 600, 2000, {512, 1344}},
         {LATENT(16, 512, 64, 16), 1, 20001, {8192, 19968}},
         {LATENT(128, 512, 64, 64), 1, 5000, {2048, 4096}},
         {LATENT(128, 512, 64, 16), 4, 2100, {1024, 2048}},
