@@ -15,11 +15,6 @@ file(GLOB model_support CONFIGURE_DEPENDS support/model_*.c)
 target_sources(test_support PRIVATE ${model_support})
 target_link_libraries(test_support PUBLIC kvferry_engine PkgConfig::CMOCKA)
 
-# These run a second time with their pages on a GPU, or report a skip.
-set(gpu_tests by_layer compression handoff_layouts kernels layouts pinning transfers)
-list(APPEND gpu_tests model_kernels model_kernels_attention model_kernels_sampling model_kernels_steps
-     model_kernels_caches model_kernels_experts model_kernels_latent model_kernels_turns)
-
 file(GLOB sources CONFIGURE_DEPENDS unit/*.c system/*.c)
 foreach(source ${sources})
   cmake_path(GET source STEM name)
@@ -31,10 +26,15 @@ foreach(source ${sources})
   if(source MATCHES /system/)
     set_tests_properties(${name} PROPERTIES LABELS threaded)
   endif()
-  if(name IN_LIST gpu_tests)
-    add_test(NAME ${name}_on_gpu COMMAND test_${name} gpu)
-    set_tests_properties(${name}_on_gpu PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77 LABELS gpu)
-  endif()
+endforeach()
+
+# These run a second time with their pages on a GPU, or report a skip.
+set(gpu_tests by_layer compression handoff_layouts kernels layouts pinning transfers)
+list(APPEND gpu_tests model_kernels model_kernels_attention model_kernels_sampling model_kernels_steps
+     model_kernels_caches model_kernels_experts model_kernels_latent model_kernels_turns)
+foreach(name ${gpu_tests})
+  add_test(NAME ${name}_on_gpu COMMAND $<TARGET_FILE:test_${name}> gpu)
+  set_tests_properties(${name}_on_gpu PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77 LABELS gpu)
 endforeach()
 
 # Programs that show a part of the engine to the Python tests, which hold it against transformers.
