@@ -11,20 +11,15 @@
 
 #include "base/buffer.h"
 #include "base/files.h"
+#include "tests/support/wrap.h"
 #include "transport/transport.h"
 
-// The linker's names for a wrapped function.
-// NOLINTBEGIN(bugprone-reserved-identifier)
-ssize_t __real_pread(int fd, void *memory, size_t size, off_t offset);
-ssize_t __wrap_pread(int fd, void *memory, size_t size, off_t offset);
-ssize_t __real_pwrite(int fd, const void *memory, size_t size, off_t offset);
-ssize_t __wrap_pwrite(int fd, const void *memory, size_t size, off_t offset);
-int __real_fdatasync(int fd);
-int __wrap_fdatasync(int fd);
-__typeof__(transport_read) __real_transport_read, __wrap_transport_read;
-__typeof__(transport_drop) __real_transport_drop, __wrap_transport_drop;
-__typeof__(transport_next_event) __real_transport_next_event, __wrap_transport_next_event;
-// NOLINTEND(bugprone-reserved-identifier)
+WRAP(pread);
+WRAP(pwrite);
+WRAP(fdatasync);
+WRAP(transport_read);
+WRAP(transport_drop);
+WRAP(transport_next_event);
 
 static struct faults none;
 static struct faults *faults = &none;
@@ -59,32 +54,32 @@ static void stall_while(const atomic_bool *stalls)
     }
 }
 
-ssize_t __wrap_pread(int fd, void *memory, size_t size, off_t offset)
+ssize_t fake_pread(int fd, void *memory, size_t size, off_t offset)
 {
     struct faults *own = faults_of(fd);
     stall_while(&own->stall_reads);
     errno = own->read_error;
-    return errno != 0 ? -1 : __real_pread(fd, memory, size, offset);
+    return errno != 0 ? -1 : real_pread(fd, memory, size, offset);
 }
 
-ssize_t __wrap_pwrite(int fd, const void *memory, size_t size, off_t offset)
+ssize_t fake_pwrite(int fd, const void *memory, size_t size, off_t offset)
 {
     struct faults *own = faults_of(fd);
     stall_while(&own->stall_writes);
     if (own->short_writes && size > 4096) {
-        return __real_pwrite(fd, memory, 4096, offset);
+        return real_pwrite(fd, memory, 4096, offset);
     }
     if (own->write_error != 0 && own->failing_writes-- > 0) {
         errno = own->write_error;
         return -1;
     }
-    return __real_pwrite(fd, memory, size, offset);
+    return real_pwrite(fd, memory, size, offset);
 }
 
-int __wrap_fdatasync(int fd)
+int fake_fdatasync(int fd)
 {
     errno = faults_of(fd)->sync_error;
-    return errno != 0 ? -1 : __real_fdatasync(fd);
+    return errno != 0 ? -1 : real_fdatasync(fd);
 }
 
 struct stalled_read {
@@ -102,8 +97,8 @@ static void let_reads_go(struct transport *transport, link_id link)
     for (size_t i = 0; i < BUFFER_COUNT(stalled_reads, *reads); i++) {
         if (reads[i].link != 0 && (link == 0 || reads[i].link == link)) {
             size_t count = BUFFER_COUNT(reads[i].pieces, struct transport_piece);
-            ASSERT(__real_transport_read(transport, reads[i].link, reads[i].pieces.data, count,
-                                         reads[i].tag) == KVF_OK);
+            ASSERT(real_transport_read(transport, reads[i].link, reads[i].pieces.data, count,
+                                       reads[i].tag) == KVF_OK);
             buffer_free(&reads[i].pieces);
             reads[i].link = 0;
             faults->stalled_count--;
@@ -111,12 +106,12 @@ static void let_reads_go(struct transport *transport, link_id link)
     }
 }
 
-kvf_status __wrap_transport_read(struct transport *transport, link_id link,
-                                 const struct transport_piece *pieces, size_t piece_count,
-                                 uint64_t tag)
+kvf_status fake_transport_read(struct transport *transport, link_id link,
+                               const struct transport_piece *pieces, size_t piece_count,
+                               uint64_t tag)
 {
     if (!faults->stall_peer_reads) {
-        return __real_transport_read(transport, link, pieces, piece_count, tag);
+        return real_transport_read(transport, link, pieces, piece_count, tag);
     }
     struct stalled_read read = {.link = link, .tag = tag};
     buffer_append(&read.pieces, pieces, piece_count * sizeof *pieces);
@@ -125,16 +120,16 @@ kvf_status __wrap_transport_read(struct transport *transport, link_id link,
     return KVF_OK;
 }
 
-void __wrap_transport_drop(struct transport *transport, link_id link)
+void fake_transport_drop(struct transport *transport, link_id link)
 {
-    __real_transport_drop(transport, link);
+    real_transport_drop(transport, link);
     let_reads_go(transport, link);
 }
 
-bool __wrap_transport_next_event(struct transport *transport, struct transport_event *event)
+bool fake_transport_next_event(struct transport *transport, struct transport_event *event)
 {
     if (!faults->stall_peer_reads) {
         let_reads_go(transport, 0);
     }
-    return __real_transport_next_event(transport, event);
+    return real_transport_next_event(transport, event);
 }

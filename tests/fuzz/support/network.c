@@ -6,20 +6,18 @@
 
 #include "base/clock.h"
 #include "kvstore/wire.h"
+#include "tests/support/wrap.h"
 
-#define IN_PLACE_OF(real, name) __typeof__(real)(name) __asm__("__wrap_" #real)
-
-IN_PLACE_OF(transport_open, fake_open);
-IN_PLACE_OF(transport_close, fake_close);
-IN_PLACE_OF(transport_node_id, fake_node_id);
-IN_PLACE_OF(transport_address, fake_address);
-IN_PLACE_OF(transport_connect, fake_connect);
-IN_PLACE_OF(transport_send, fake_send);
-IN_PLACE_OF(transport_read, fake_read);
-IN_PLACE_OF(transport_drop, fake_drop);
-IN_PLACE_OF(transport_next_event, fake_next_event);
-IN_PLACE_OF(clock_now_ns, fake_now_ns);
-uint64_t real_now_ns(void) __asm__("__real_clock_now_ns");
+WRAP(transport_open);
+WRAP(transport_close);
+WRAP(transport_node_id);
+WRAP(transport_address);
+WRAP(transport_connect);
+WRAP(transport_send);
+WRAP(transport_read);
+WRAP(transport_drop);
+WRAP(transport_next_event);
+WRAP(clock_now_ns);
 
 struct dialled {
     char address[TRANSPORT_ADDRESS_BYTES];
@@ -43,9 +41,9 @@ static struct network {
 
 static _Atomic uint64_t skipped_ns;
 
-uint64_t fake_now_ns(void)
+uint64_t fake_clock_now_ns(void)
 {
-    return real_now_ns() + skipped_ns;
+    return real_clock_now_ns() + skipped_ns;
 }
 
 void skip_time(uint64_t duration_ms)
@@ -113,31 +111,31 @@ void network_take_down(link_id link)
     network_post((struct transport_event){TRANSPORT_LINK_DOWN, link, .text = "it is down"});
 }
 
-kvf_status fake_open(const struct transport_params *params, struct transport **transport)
+kvf_status fake_transport_open(const struct transport_params *params, struct transport **transport)
 {
     network = (struct network){.memory_bytes = params->memory_bytes};
     *transport = (struct transport *)&network;
     return KVF_OK;
 }
 
-void fake_close(struct transport *transport)
+void fake_transport_close(struct transport *transport)
 {
     buffer_free(&network.events);
     buffer_free(&network.dialled);
     buffer_free(&network.awaited);
 }
 
-uint64_t fake_node_id(const struct transport *transport)
+uint64_t fake_transport_node_id(const struct transport *transport)
 {
     return 1;
 }
 
-const char *fake_address(const struct transport *transport)
+const char *fake_transport_address(const struct transport *transport)
 {
     return OWN_ADDRESS;
 }
 
-link_id fake_connect(struct transport *transport, const char *address)
+link_id fake_transport_connect(struct transport *transport, const char *address)
 {
     struct dialled dialled = {.is_down = false};
     snprintf(dialled.address, sizeof dialled.address, "%s", address);
@@ -146,7 +144,8 @@ link_id fake_connect(struct transport *transport, const char *address)
 }
 
 // What a store sends must be whole frames.
-void fake_send(struct transport *transport, link_id link, const void *message, size_t message_bytes)
+void fake_transport_send(struct transport *transport, link_id link, const void *message,
+                         size_t message_bytes)
 {
     struct buffer frames = {.data = (void *)message, .size = message_bytes};
     for (size_t position = 0; position < message_bytes;) {
@@ -157,8 +156,9 @@ void fake_send(struct transport *transport, link_id link, const void *message, s
     }
 }
 
-kvf_status fake_read(struct transport *transport, link_id link,
-                     const struct transport_piece *pieces, size_t piece_count, uint64_t tag)
+kvf_status fake_transport_read(struct transport *transport, link_id link,
+                               const struct transport_piece *pieces, size_t piece_count,
+                               uint64_t tag)
 {
     for (const struct transport_piece *piece = pieces; piece < pieces + piece_count; piece++) {
         ASSERT(piece->local_offset >= PAGE_BYTES && piece->local_offset < network.memory_bytes &&
@@ -169,12 +169,12 @@ kvf_status fake_read(struct transport *transport, link_id link,
     return KVF_OK;
 }
 
-void fake_drop(struct transport *transport, link_id link)
+void fake_transport_drop(struct transport *transport, link_id link)
 {
     network_take_down(link);
 }
 
-bool fake_next_event(struct transport *transport, struct transport_event *event)
+bool fake_transport_next_event(struct transport *transport, struct transport_event *event)
 {
     if (network.taken_count == BUFFER_COUNT(network.events, struct transport_event)) {
         return false;

@@ -8,11 +8,12 @@
 
 #include "base/private_fd.h"
 #include "tests/fuzz/support/script.h"
+#include "tests/support/wrap.h"
 #include "transport/bulk.h"
 
 // support/network.c has taken their names.
-__typeof__(transport_read) real_read __asm__("__real_transport_read");
-__typeof__(transport_next_event) real_next_event __asm__("__real_transport_next_event");
+UNWRAP(transport_read);
+UNWRAP(transport_next_event);
 
 enum choice {
     CALLS = 1,
@@ -175,14 +176,14 @@ static bool run(struct input input)
     ASSERT(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, fds) == 0);
     struct link *link = start_link(&transport, fds[0]);
     struct transport_piece pieces[] = {{0, 8, 2000}, {3000, 4000, 96}};
-    ASSERT(real_read(&transport, link->id, pieces, COUNT_OF(pieces), 1) == KVF_OK);
+    ASSERT(real_transport_read(&transport, link->id, pieces, COUNT_OF(pieces), 1) == KVF_OK);
     converse(link, fds[1], input);
     bool is_up = link->stage == LINK_UP && !link->has_failed;
     link_check(link, FAIL(KVF_CANCELLED, "the input has ended"));
     link_take_down(link);
 
     unsigned ended_count = 0;
-    for (struct transport_event event; real_next_event(&transport, &event);) {
+    for (struct transport_event event; real_transport_next_event(&transport, &event);) {
         ended_count += event.kind == TRANSPORT_READ_ENDED;
         ASSERT(!event.address || strlen(event.address) < TRANSPORT_ADDRESS_BYTES);
         ASSERT(!event.text || !strpbrk(event.text, "\r\n"));
