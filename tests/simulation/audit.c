@@ -158,7 +158,7 @@ void audit_run(void)
     thread_sleep(SETTLING_NS);
     world.is_settled = true;
     for (uint32_t i = 0; i < MODELS; i++) {
-        spaces[i] = model_namespace(i);
+        spaces[i] = namespace_of_model(i);
     }
     struct caller *callers[MAX_MACHINES] = {NULL};
     uint32_t count = world.node_count;

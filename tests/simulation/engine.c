@@ -112,7 +112,10 @@ static void hold_and_load(struct caller *caller)
 static void ask_for_state(struct caller *caller)
 {
     char *json = NULL;
-    kvf_client_stat(caller->client, draw_timeout_ms(), &json);
+    uint32_t timeout_ms = draw_timeout_ms();
+    struct stopwatch stopwatch = stopwatch_start();
+    kvf_client_stat(caller->client, timeout_ms, &json);
+    stopwatch_check(stopwatch, timeout_ms, "a stat");
     free(json);
     for (kvf_change change = {.size = sizeof change};
          kvf_client_next_change(caller->client, &change) == KVF_OK;) {
@@ -267,7 +270,7 @@ bool run_engine(void *service)
     kvf_client_params params =
         KVF_INIT(kvf_client_params, .socket_path = world.nodes[machine].socket_path,
                  .flags = KVF_CLIENT_WATCH, .host_threads = (uint32_t)draw_between(1, 2));
-    kvf_namespace *spaces[MODELS] = {model_namespace(0), model_namespace(1)};
+    kvf_namespace *spaces[MODELS] = {namespace_of_model(0), namespace_of_model(1)};
     kvf_client *client = NULL;
     if (spaces[0] && spaces[1] && kvf_client_open(&params, &client) == KVF_OK) {
         serve(client, machine, spaces);

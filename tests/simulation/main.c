@@ -77,7 +77,7 @@ static void run(const struct options *options)
         has_passed = false;
     }
     run_count++;
-    hash_of_all = scramble(hash_of_all ^ hash);
+    hash_of_all = mix_bits(hash_of_all ^ hash);
     if (!has_passed) {
         failure_count++;
         printf("    to see it: simulate --verbose --seeds %" PRIu64 " --requests %" PRIu64

@@ -32,7 +32,7 @@ static struct purge purges[MAX_RECORDS];
 static uint32_t purge_count;
 static uint64_t forgot_ns[MAX_MACHINES];
 
-void model_start_store(uint32_t machine)
+void model_server_starts(uint32_t machine)
 {
     forgot_ns[machine] = world.nodes[machine].drive_count == 0 ? now_ns : 0;
 }

@@ -6,7 +6,7 @@
 #include "tests/simulation/texts.h"
 
 // A store process begins, which without a disk knows of no earlier purge.
-void model_start_store(uint32_t machine);
+void model_server_starts(uint32_t machine);
 
 // Returns the stamp for its KV. It counts as submitted once the calls have returned.
 uint32_t model_begin_store(const struct text *text);

@@ -11,7 +11,7 @@
 
 static struct text text_of_topic(uint32_t topic)
 {
-    uint64_t bits = scramble(topic);
+    uint64_t bits = mix_bits(topic);
     return (struct text){.model = bits % MODELS,
                          .tenant = (bits >> 8) % TENANTS,
                          .is_salted = bits >> 16 & 1,
@@ -59,7 +59,7 @@ static void require_no_fault_but_memory(kvf_status status)
     REQUIRE(status == KVF_OK || status == KVF_NO_MEMORY, "%s", kvf_last_error());
 }
 
-kvf_namespace *model_namespace(uint32_t model)
+kvf_namespace *namespace_of_model(uint32_t model)
 {
     kvf_layer_spec layers[LAYERS];
     for (size_t i = 0; i < LAYERS; i++) {
@@ -108,7 +108,7 @@ struct entry text_entry(const struct text *text, struct place place, uint32_t st
     uint64_t origin = (text->model * TENANTS + text->tenant) * 2 + text->is_salted;
     uint64_t cell = (origin * LAYERS + place.layer) * HEADS + place.head;
     uint64_t token = topic_at(text, place.token) * MAX_TOKENS + place.token;
-    uint64_t bits = scramble(cell << 56 | token << 24 | stamp);
+    uint64_t bits = mix_bits(cell << 56 | token << 24 | stamp);
     struct entry entry = {{bits << 32 | stamp}};
     for (size_t i = 1; i < ENTRY_WORDS; i++) {
         uint64_t word = bits * (2 * i + 1);

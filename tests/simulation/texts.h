@@ -49,7 +49,7 @@ struct text_name {
 struct text_name text_name(const struct text *text);
 
 // These two give NULL for lack of memory.
-kvf_namespace *model_namespace(uint32_t model);
+kvf_namespace *namespace_of_model(uint32_t model);
 kvf_prompt *text_prompt(const struct text *text, kvf_namespace *space);
 
 struct entry text_entry(const struct text *text, struct place place, uint32_t stamp);

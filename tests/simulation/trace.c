@@ -38,7 +38,7 @@ static void on_libevent_log(int severity, const char *line)
 
 void trace_start(uint64_t seed, bool is_verbose)
 {
-    draw_state = scramble(seed);
+    draw_state = mix_bits(seed);
     prints_notes = is_verbose;
     outcome->trace_hash = 0;
     outcome->fallible_calls = 0;
@@ -46,17 +46,10 @@ void trace_start(uint64_t seed, bool is_verbose)
     event_set_log_callback(on_libevent_log);
 }
 
-uint64_t scramble(uint64_t bits)
-{
-    bits = (bits + 0x9e3779b97f4a7c15U) * 0xd6e8feb86659fd93U;
-    bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93U;
-    return bits ^ bits >> 32;
-}
-
 uint64_t draw_below(uint64_t limit)
 {
     ASSERT(limit > 0);
-    return scramble(draw_state++) % limit;
+    return mix_bits(draw_state++) % limit;
 }
 
 uint64_t draw_between(uint64_t least, uint64_t most)
@@ -77,7 +70,7 @@ bool one_in(uint64_t count)
 
 void trace_value(uint64_t value)
 {
-    outcome->trace_hash = scramble(outcome->trace_hash ^ value);
+    outcome->trace_hash = mix_bits(outcome->trace_hash ^ value);
 }
 
 void note(const char *format, ...)

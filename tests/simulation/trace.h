@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "base/util.h"
+#include "tests/support/mix_bits.h"
 
 enum {
     MAX_TALLIES = 96
@@ -25,7 +26,6 @@ extern struct outcome *outcome;
 
 void trace_start(uint64_t seed, bool is_verbose);
 
-uint64_t scramble(uint64_t bits);
 uint64_t draw_below(uint64_t limit);
 uint64_t draw_between(uint64_t least, uint64_t most);
 

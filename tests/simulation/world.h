@@ -63,6 +63,9 @@ __attribute__((noreturn)) void world_run(const struct run_settings *settings);
 
 void service_start(struct service *service);
 void service_stop(struct service *service);
+
+// ---- store.c ----
+
 bool run_store(void *service);
 
 // ---- engine.c ----

@@ -11,12 +11,11 @@ struct faults {
     atomic_int read_error;
     atomic_int sync_error;
     atomic_int failing_writes; // how many more get write_error
-    atomic_bool short_writes;  // a write takes one page, and the rest of it is a write of its own
+    atomic_bool short_writes;  // each write takes one page at most
     atomic_bool stall_writes;  // until this is cleared
     atomic_bool stall_reads;
-    atomic_bool
-        stall_peer_reads;     // until this is cleared and the store wakes, or their link is dropped
-    atomic_int stalled_count; // calls that are waiting now
+    atomic_bool stall_peer_reads; // until the store next wakes without it, or their link is dropped
+    atomic_int stalled_count;     // calls that are waiting now
 };
 
 #endif

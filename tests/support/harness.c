@@ -191,8 +191,9 @@ void start_store(const char *const *flags)
     assert_non_null(realpath("/proc/self/exe", self.text));
     struct path program = path_format("%s/faulty_kvferry", path_parent(self.text).text);
     const char *arguments[MAX_ARGUMENTS] = {program.text, "store", "--socket", world.socket.text};
-    for (size_t i = 0; flags[i]; i++) {
-        arguments[4 + i] = flags[i];
+    for (size_t count = 4; *flags; flags++) {
+        ASSERT(count + 1 < MAX_ARGUMENTS);
+        arguments[count++] = *flags;
     }
     world.store = fork_child(become_store, arguments);
     world.client = world.client ? world.client : open_client(0);
@@ -287,11 +288,15 @@ size_t count_in_log(const char *words)
     return count;
 }
 
+static uint64_t count_pins_of_any_kind(void)
+{
+    return stat_of("transfers", NULL) + stat_of("pins", NULL) + stat_of("leases", NULL) +
+           stat_of("takes", NULL);
+}
+
 void assert_nothing_is_pinned(void)
 {
-    EVENTUALLY(stat_of("transfers", NULL) + stat_of("pins", NULL) + stat_of("leases", NULL) +
-                   stat_of("takes", NULL) ==
-               0)
+    EVENTUALLY(count_pins_of_any_kind() == 0)
         ;
     assert_int_equal(stat_of("quarantined_bytes", NULL), 0);
 }

@@ -31,7 +31,7 @@ void start_node(size_t index, const char *const *flags);
 void start_nodes(size_t count, const char *const *flags);
 void await_peers(size_t index, uint64_t count);
 
-// Enters the node. What they make is freed when the test ends.
+// Enters the node. The rank is freed when the test ends.
 struct rank *rank_on(size_t index, const struct model *model, struct layout layout);
 
 // Until a lookup on that node finds just this many tokens.
@@ -44,9 +44,7 @@ int tear_down_nodes(void **state);
 
 // The test's state is the transport's name.
 #define ON_TRANSPORT(function, name)                                                               \
-    {                                                                                              \
-#function " over " name, function, set_up_world, tear_down_nodes, name                     \
-    }
+    ((struct CMUnitTest){#function " over " name, function, set_up_world, tear_down_nodes, name})
 #define ON_BOTH_TRANSPORTS(function)                                                               \
     ON_TRANSPORT(function, "ucx"), ON_TRANSPORT(function, "libfabric")
 

@@ -6,17 +6,10 @@
 #include "tests/support/codec_reference.h"
 
 enum {
-    POISON = 0xff,
+    POISON = 0xff, // a NaN in every dtype
     GUARD_BYTES = 256,
-    SPARE_BLOCKS = 3
-}; // the poison is a NaN in every dtype
-
-uint64_t mix_bits(uint64_t value)
-{
-    value = (value + 0x9e3779b97f4a7c15U) * 0xd6e8feb86659fd93U;
-    value = (value ^ value >> 32) * 0xd6e8feb86659fd93U;
-    return value ^ value >> 32;
-}
+    SPARE_BLOCKS = 3,
+};
 
 static void *take_memory(size_t size)
 {
@@ -291,7 +284,7 @@ static void copy_bytes(const struct rank *rank, void *target, const void *source
     }
 }
 
-void rank_write_image(struct rank *rank)
+static void rank_write_image(struct rank *rank)
 {
     copy_bytes(rank, rank->memory, rank->image);
 }

@@ -6,11 +6,12 @@
 #define KVFERRY_TESTS_SUPPORT_ORACLE_H
 
 #include "tests/support/harness.h"
+#include "tests/support/mix_bits.h"
 
 enum {
     MAX_TEST_LAYERS = 12,
-    TEST_TABLES = KVF_ATTENTION_STATE + 1
-}; // a table for each kind
+    TEST_TABLES = KVF_ATTENTION_STATE + 1, // one for each kind of attention
+};
 
 struct test_layer {
     kvf_attention attention;
@@ -84,7 +85,6 @@ struct rank *make_rank(const struct model *model, struct layout layout);
 
 // Sets the image to poison, but for the text's KV in the transfer's tokens and layers.
 void rank_imagine(struct rank *rank, const struct text *text, const kvf_transfer_params *range);
-void rank_write_image(struct rank *rank);
 bool rank_matches_image(const struct rank *rank);
 
 // The caller frees it.
@@ -118,7 +118,5 @@ kvf_status load_text(struct rank *rank, const struct text *text);
 
 // Loads what a lookup finds, which must succeed and be right. Returns how many tokens that was.
 uint32_t restore_text(struct rank *rank, const struct text *text);
-
-uint64_t mix_bits(uint64_t value);
 
 #endif
