@@ -293,6 +293,13 @@ KVF_API kvf_status kvf_client_purge(kvf_client *client, const kvf_purge_params *
                                     uint64_t *chunk_count);
 
 /*
+ * Rises with every purge of this client's store, by any client or node, before that is answered.
+ * An engine that keeps KV of its own compares it to know when to stop reusing that. It asks the
+ * store nothing, and never falls. A lookup-only client always gets 0.
+ */
+KVF_API uint64_t kvf_client_purge_mark(kvf_client *client);
+
+/*
  * Free the client's hand-offs, operations and pages first. An embedded store serves its leases,
  * flushes and stops, and another client that has KVF_CLIENT_EMBED takes over.
  */

@@ -132,6 +132,23 @@ bool kvf_client_connected(kvf_client *client)
     return connected;
 }
 
+void client_note_purges(kvf_client *client)
+{
+    if (client->connected && client->mapping.memory) {
+        uint64_t generation = mapping_generation(&client->mapping);
+        client->purge_mark = MAX(client->purge_mark, generation);
+    }
+}
+
+uint64_t kvf_client_purge_mark(kvf_client *client)
+{
+    pthread_mutex_lock(&client->lock);
+    client_note_purges(client);
+    uint64_t mark = client->purge_mark;
+    pthread_mutex_unlock(&client->lock);
+    return mark;
+}
+
 static kvf_status readiness(const kvf_client *client)
 {
     if (!client->connected) {

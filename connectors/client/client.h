@@ -60,6 +60,7 @@ struct kvf_client {
     LIST_HEAD(, call) calls;
     LIST_HEAD(, kvf_handoff) handoffs;
     struct mapping mapping;
+    uint64_t purge_mark;        // the highest generation seen on any store's board
     TAILQ_HEAD(, kvf_op) ops;   // those not yet released, oldest first
     TAILQ_HEAD(, step) awaited; // steps for which a reply is due
     struct window windows[KV_DIRECTIONS];
@@ -69,6 +70,11 @@ struct kvf_client {
     size_t taken_changes;
     bool has_lost_changes;
 };
+
+// ---- client.c ----
+
+// Brings `purge_mark` up to date. It needs the lock.
+void client_note_purges(kvf_client *client);
 
 // ---- link.c ----
 

@@ -236,6 +236,7 @@ static bool run_connection(kvf_client *client)
 {
     pthread_mutex_lock(&client->lock);
     exchange(client);
+    client_note_purges(client); // the next store may not know of them
     client->connected = false;
     calls_fail(client);
     handoffs_fail(client);

@@ -149,6 +149,11 @@ void mapping_prepare_for(struct mapping *mapping, const struct kv_cuda *cuda, in
     }
 }
 
+uint64_t mapping_generation(const struct mapping *mapping)
+{
+    return ((const struct pool_board *)mapping->memory)->generation;
+}
+
 bool mapping_is_ready(const struct mapping *mapping)
 {
     return next_slab(mapping) < 0;

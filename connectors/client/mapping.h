@@ -43,6 +43,9 @@ void mapping_detach(kvf_client *client);
 void mapping_prepare_for(struct mapping *mapping, const struct kv_cuda *cuda, int device);
 bool mapping_is_ready(const struct mapping *mapping);
 
+// Of the store's last purge. There must be a pool.
+uint64_t mapping_generation(const struct mapping *mapping);
+
 // Needs no lock. If the answer is no, that slab is pinned next.
 bool mapping_is_pinned(struct mapping *mapping, uint64_t offset);
 

@@ -43,7 +43,7 @@ static kvf_status start(kvf_op *op, const kvf_transfer_params *params)
     }
     bool has_steps = status == KVF_OK && op_step_count(op) > 0;
     if (has_steps) {
-        op->generation = ((const struct pool_board *)client->mapping.memory)->generation;
+        op->generation = mapping_generation(&client->mapping);
         kvf_memory memory = op->mover->cuda ? KVF_MEMORY_CUDA : KVF_MEMORY_HOST;
         op->compresses = op->plan.direction == KV_PACK && op->plan.space->is_bfloat16 &&
                          (client->mapping.compresses >> memory & 1);

@@ -60,6 +60,15 @@ kvf_status sequence_init(struct sequence *sequence, const struct job_params *par
     return KVF_OK;
 }
 
+void sequence_set_era(struct sequence *sequence, uint64_t era)
+{
+    ASSERT(sequence->key_count == 1);
+    struct hasher hasher = hasher_start_plain();
+    hasher_add(&hasher, &sequence->keys[0], sizeof(kvf_digest));
+    hasher_add(&hasher, &era, sizeof era);
+    sequence->keys[0] = hasher_finish(&hasher);
+}
+
 void sequence_free(struct sequence *sequence)
 {
     free(sequence->biases);

@@ -88,6 +88,9 @@ kvf_status sequence_init(struct sequence *sequence, const struct job_params *par
                          const uint32_t *eos, uint32_t eos_count, const struct cache_shape *shape);
 void sequence_free(struct sequence *sequence);
 
+// It will share blocks only with sequences of the same era. Call it before any is looked for.
+void sequence_set_era(struct sequence *sequence, uint64_t era);
+
 // Whether a draw depends on which tokens came before, so that they must be known to plan it.
 bool sequence_has_penalties(const struct sequence *sequence);
 

@@ -55,6 +55,8 @@ static bool is_worth_taking(const struct tiers *tiers, struct sequence *sequence
 void tiers_meet(struct tiers *tiers, struct sequence *sequence, struct tiers_entry *entry,
                 const struct scheduler *scheduler)
 {
+    // Blocks from before a purge must be neither hit nor, through that, stored again.
+    sequence_set_era(sequence, kvf_client_purge_mark(tiers->own.client));
     entry->came_long = sequence->is_long;
     tiers->long_count += entry->came_long;
     enum handoff_role role = entry->handoff.asked.role;

@@ -3,27 +3,25 @@
 from models import make_ids
 from serving import Server, assert_same, settle, sources
 
-BLOCKS = 48
 PROMPT = make_ids(37 * 16 + 1)[0].tolist()
 
 
-def test_purged_kv_stays_on_the_device_until_its_blocks_are_reused(checkpoint, store, client):
-    flags = ["--no-tokenizer", "--kv-blocks", BLOCKS, "--store", store.socket]
+def test_purged_kv_comes_back_from_no_block_of_the_device(checkpoint, store, client):
+    flags = ["--no-tokenizer", "--kv-blocks", 160, "--store", store.socket, "--always-load"]
     with Server(checkpoint, *flags) as server:
 
-        def answer_and_purge():
-            answer = server.complete(PROMPT, max_tokens=1, cache_salt="secret")
+        def ask(salt):
+            answer = server.complete(PROMPT, max_tokens=1, cache_salt=salt)
             settle(server)
-            return answer, client.purge(salt="secret")
+            return answer
 
-        cold, chunks = answer_and_purge()
-        repeated, chunks_stored_again = answer_and_purge()
-        assert sources(repeated) == (len(PROMPT) - 1, 0, 0)
-        assert chunks_stored_again == chunks > 0
+        cold = ask("secret")
+        ask("spared")
+        assert sources(ask("secret")) == (len(PROMPT) - 1, 0, 0)
+        assert client.purge(salt="secret") > 0
 
-        # The blocks that this takes over must not be saved on their way out.
-        server.complete(make_ids(BLOCKS * 16 - 1, seed=2)[0].tolist(), max_tokens=1)
-        settle(server)
-        computed, _ = answer_and_purge()
-    assert sources(computed) == (0, 0, 0)
-    assert_same(computed, cold, "cpu")
+        computed = ask("secret")
+        assert sources(computed) == (0, 0, 0)
+        assert_same(computed, cold, "cpu")
+        assert sources(ask("spared")) == (0, len(PROMPT) - 1, 0)
+        assert sources(ask("secret")) == (len(PROMPT) - 1, 0, 0)

@@ -142,6 +142,22 @@ static void a_purge_names_the_drive_that_missed_it(void **state)
     assert_int_equal(stat_of("chunks", NULL), 0);
 }
 
+static void every_client_can_tell_that_there_was_a_purge(void **state)
+{
+    kvf_client *purger = open_client(KVF_CLIENT_LOOKUP_ONLY);
+    assert_int_equal(kvf_client_purge_mark(world.client), 0);
+    purge(purger, (kvf_purge_params){.tenant = "a"});
+    uint64_t first = kvf_client_purge_mark(world.client);
+    assert_true(first > 0);
+    assert_int_equal(kvf_client_purge_mark(purger), 0);
+
+    // Also of one that it did not ask about before a store came that knows of none.
+    purge(purger, (kvf_purge_params){.tenant = "a"});
+    stop_store();
+    start_store(FLAGS("--ram", "4M"));
+    assert_true(kvf_client_purge_mark(world.client) > first);
+}
+
 static void a_purge_must_say_what_it_takes(void **state)
 {
     assert_error(
@@ -165,6 +181,7 @@ int main(int count, char **arguments)
         TEST_AFTER(start, a_store_submitted_before_is_dropped_whole),
         TEST_AFTER(start, a_drive_that_was_away_learns_of_the_purge),
         TEST_AFTER(start, a_purge_names_the_drive_that_missed_it),
+        TEST_AFTER(start, every_client_can_tell_that_there_was_a_purge),
         TEST_AFTER(start, a_purge_must_say_what_it_takes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
