@@ -43,6 +43,12 @@ def test_flags_exist(command):
     assert pod["enableServiceLinks"] is False, "their variables would be read as flags"
 
 
+def test_a_store_is_given_time_for_its_leases_and_then_for_its_flush():
+    pod = pod_running("store")
+    flags = dict(word.split("=", 1) for word in pod["containers"][0]["args"])
+    assert pod["terminationGracePeriodSeconds"] * 1000 > 2 * int(flags["--flush-timeout-ms"])
+
+
 def test_the_units_variables_exist():
     named = set(re.findall(r"KVFERRY_\w+", (DEPLOY / "systemd/kvferry.service").read_text()))
     usage = subprocess.check_output([kvferry.command_path(), "store", "--help"], text=True)

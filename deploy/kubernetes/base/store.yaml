@@ -17,7 +17,8 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       enableServiceLinks: false # a Service named kvferry would set KVFERRY_PORT
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 45 # longer than --flush-timeout-ms
+      # It serves its leases and then flushes, each for up to --flush-timeout-ms.
+      terminationGracePeriodSeconds: 75
       securityContext:
         # Root with no capabilities, since the kubelet makes the host's directories for root.
         runAsUser: 0
