@@ -55,6 +55,14 @@ static const struct command *find_command(const char *name)
 
 static kvf_status run(const char *const *words)
 {
+    if (is_help(words[0]) || strcmp(words[0], "help") == 0) {
+        print_overview(stdout);
+        return KVF_OK;
+    }
+    if (strcmp(words[0], "--version") == 0) {
+        printf("kvferry %s\n", kvf_version());
+        return KVF_OK;
+    }
     const struct command *command = find_command(words[0]);
     if (!command) {
         return FAIL(KVF_INVALID, "there is no command '%s': see `kvferry --help`", words[0]);
@@ -75,16 +83,8 @@ int main(int count, char **words)
         print_overview(stderr);
         return EXIT_USAGE;
     }
-    if (is_help(words[1]) || strcmp(words[1], "help") == 0) {
-        print_overview(stdout);
-        return EXIT_SUCCESS;
-    }
-    if (strcmp(words[1], "--version") == 0) {
-        printf("kvferry %s\n", kvf_version());
-        return EXIT_SUCCESS;
-    }
     kvf_status status = run((const char *const *)words + 1);
-    if (fflush(stdout) != 0 && status == KVF_OK) {
+    if ((fflush(stdout) != 0 || ferror(stdout)) && status == KVF_OK) {
         status = FAIL(KVF_IO_ERROR, "cannot write the output");
     }
     if (status == KVF_OK) {

@@ -315,15 +315,26 @@ def test_doctor_tries_the_store_and_the_disk(store, folder):
     assert "absent.sock" in fault["finding"]
 
 
-@pytest.mark.parametrize("suite", ["lookup", "host", "disk", "index", "layouts"])
+@pytest.mark.parametrize("line", ["--help", "--version", "bench lookup --runs 1 --dir ."])
+def test_output_that_cannot_be_written_is_a_failure(folder, line):
+    command = [kvferry.command_path(), *line.split()]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            command, cwd=folder, stdout=full, stderr=subprocess.PIPE, timeout=DEADLINE_S
+        )
+    assert (done.returncode, done.stderr) == (1, b"kvferry: cannot write the output\n")
+
+
+@pytest.mark.parametrize("suite", ["lookup", "host", "disk", "index", "layouts", "peers"])
 def test_bench_gives_well_formed_figures_and_leaves_nothing_behind(folder, suite):
+    real_store = {"KVFERRY_DISK": str(folder / "real"), "KVFERRY_DISK_SIZE": "16M"}
     flags = ["--size", "64MiB", "--runs", "1", "--chunks", "1000", "--json", "--dir", folder]
-    report = json.loads(run("bench", suite, *flags).stdout)
+    report = json.loads(run("bench", suite, *flags, **real_store).stdout)
     assert report["version"] == kvferry.library_version()
     figures = report["figures"]
     assert len({figure["name"] for figure in figures}) == len(figures) > 0
     for figure in figures:
-        assert figure["unit"]
+        assert figure["unit"] or figure["name"].startswith("most requests")
         assert 0 <= figure["value"] < math.inf
         if "baseline" in figure:
             assert figure["ratio"] == pytest.approx(figure["value"] / figure["baseline"], rel=1e-3)

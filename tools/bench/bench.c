@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/machine.h"
@@ -186,6 +187,21 @@ static kvf_status run_suites(struct bench *bench, const bool *chosen, bool all_a
     return KVF_OK;
 }
 
+// The stores that a suite starts would read them, and take a real one's drives or join its cluster.
+static void unset_flag_variables(void)
+{
+    for (char **entry = environ; *entry;) {
+        struct path name = path_format("%.*s", (int)strcspn(*entry, "="), *entry);
+        bool is_ours = strncmp(name.text, "KVFERRY_", strlen("KVFERRY_")) == 0;
+        if (is_ours && strcmp(name.text, "KVFERRY_LOG_LEVEL") != 0 && getenv(name.text)) {
+            unsetenv(name.text);
+            entry = environ;
+        } else {
+            entry++;
+        }
+    }
+}
+
 static kvf_status run_bench(const char *const *arguments)
 {
     if (arguments[0] && strcmp(arguments[0], "serve") == 0) {
@@ -207,6 +223,7 @@ static kvf_status run_bench(const char *const *arguments)
         (names.count != 1 || strcmp(names.items[0], "transport") != 0)) {
         return FAIL(KVF_INVALID, "--listen and --peer are for `kvferry bench transport` alone");
     }
+    unset_flag_variables();
     bench.directory = path_format("%s/kvferry-bench-XXXXXX", bench.parent_directory);
     if (!mkdtemp(bench.directory.text)) {
         return FAIL(KVF_IO_ERROR, "cannot make a directory in %s: %s", bench.parent_directory,

@@ -55,13 +55,10 @@ static kvf_status spawn_store(struct rig *rig)
                                "--disk-size",
                                disk_size.text,
                                NULL};
-    // No KVFERRY_* variable may lead it to a real store's directories.
-    struct path libraries = path_format("LD_LIBRARY_PATH=%s", getenv("LD_LIBRARY_PATH"));
-    const char *environment[] = {getenv("LD_LIBRARY_PATH") ? libraries.text : NULL, NULL};
     rig->store = fork();
     if (rig->store == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        execve("/proc/self/exe", (char *const *)arguments, (char *const *)environment);
+        execv("/proc/self/exe", (char *const *)arguments);
         _exit(EXIT_FAILURE);
     }
     return rig->store > 0 ? KVF_OK
