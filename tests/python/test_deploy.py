@@ -1,8 +1,8 @@
-"""deploy/ names only flags and metrics that exist."""
+"""deploy/ agrees with the command: its flags, its metrics and how long it takes to stop."""
 
-import contextlib
 import json
 import re
+import shutil
 import socket
 import subprocess
 import urllib.request
@@ -13,16 +13,17 @@ import yaml
 
 import kvferry
 from installed import TINY_MODEL
+from routing import Router
 from serving import Server
-from support import DEADLINE_S, eventually
+from support import DEADLINE_S, eventually, run
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
+UNIT = (DEPLOY / "systemd/kvferry.service").read_text()
 FLAG = r"(?<![\w-])--[a-z][a-z-]*"
 
 
 def flags_of(command):
-    usage = subprocess.check_output([kvferry.command_path(), command, "--help"], text=True)
-    return set(re.findall(rf"^  ({FLAG})", usage, re.MULTILINE))
+    return set(re.findall(rf"^  ({FLAG})", run(command, "--help").stdout, re.MULTILINE))
 
 
 def pod_running(command):
@@ -50,10 +51,18 @@ def test_a_store_is_given_time_for_its_leases_and_then_for_its_flush():
 
 
 def test_the_units_variables_exist():
-    named = set(re.findall(r"KVFERRY_\w+", (DEPLOY / "systemd/kvferry.service").read_text()))
-    usage = subprocess.check_output([kvferry.command_path(), "store", "--help"], text=True)
+    named = set(re.findall(r"KVFERRY_\w+", UNIT))
     assert named
-    assert named <= set(re.findall(r"KVFERRY_\w+", usage))
+    assert named <= set(re.findall(r"KVFERRY_\w+", run("store", "--help").stdout))
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="there is no systemd")
+def test_systemd_finds_no_fault_in_the_unit(tmp_path):
+    path = tmp_path / "kvferry.service"
+    path.write_text(UNIT.replace("ExecStart=kvferry", f"ExecStart={kvferry.command_path()}"))
+    command = ["systemd-analyze", "verify", path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
+    assert (done.returncode, path.name in done.stderr) == (0, False), done.stderr
 
 
 def test_the_stores_flags_in_patches_and_alerts_exist():
@@ -63,14 +72,13 @@ def test_the_stores_flags_in_patches_and_alerts_exist():
     assert named <= flags_of("store")
 
 
-def scrape(log, port_pattern, *arguments):
-    """Starts a command, and returns its /metrics."""
+def scrape_store(log, *flags):
     with open(log, "w") as file:
-        process = subprocess.Popen([kvferry.command_path(), *map(str, arguments)], stderr=file)
+        process = subprocess.Popen([kvferry.command_path(), "store", *flags], stderr=file)
 
     def find_port():
         assert process.poll() is None, log.read_text()
-        return re.search(port_pattern, log.read_text())
+        return re.search(r"metrics are on port (\d+)\s", log.read_text())
 
     try:
         eventually(find_port)
@@ -87,16 +95,17 @@ def scrape(log, port_pattern, *arguments):
 def exported(folder):
     """The metrics of a store in a cluster, an engine and a router."""
     (folder / "config.json").write_text(json.dumps(TINY_MODEL))
-    with contextlib.closing(socket.socket()) as absent_etcd:
+    with socket.socket() as absent_etcd:
         absent_etcd.bind(("127.0.0.1", 0))
         flags = ["--socket", folder / "socket", "--ram", "4MiB", "--metrics", "0"]
         flags += ["--listen", "127.0.0.1:0"]
         flags += ["--etcd", f"http://127.0.0.1:{absent_etcd.getsockname()[1]}"]
-        text = scrape(folder / "log", r"metrics are on port (\d+)\s", "store", *flags)
-    with Server(folder, "--seeded-weights", "--no-tokenizer", "--no-store") as engine:
-        flags = ["--port", "0", "--replicas", engine.url]
-        text += scrape(folder / "log", r"routing on \S+:(\d+)\s", "route", *flags)
-        return text + engine.request("/metrics")[1]
+        text = scrape_store(folder / "log", *flags)
+    with (
+        Server(folder, "--seeded-weights", "--no-tokenizer", "--no-store") as engine,
+        Router([engine.url]) as router,
+    ):
+        return text + engine.request("/metrics")[1] + router.request("/metrics")[1]
 
 
 def queries():

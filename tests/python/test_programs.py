@@ -22,7 +22,21 @@ from kvferry import (
 from kvferry.transformers import PromptCache
 from models import generate_counting
 from serving import save_chat_model
-from support import DEADLINE_S
+from support import DEADLINE_S, run
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def measure(monkeypatch, capfd):
+    """Runs a benchmark's module in this process, and returns the JSON that it prints."""
+
+    def run_module(module, *arguments):
+        monkeypatch.setattr("sys.argv", ["bench", *map(str, arguments)])
+        module.main()
+        return json.loads(capfd.readouterr().out)
+
+    return run_module
 
 
 def test_smollm2_answers_alike_cold_and_from_disk(smollm2, folder, device):
@@ -49,32 +63,25 @@ def test_smollm2_answers_alike_cold_and_from_disk(smollm2, folder, device):
     assert "Marmalade" in outputs[1]
 
 
-def test_the_benchmark_restores_the_whole_prompt(monkeypatch, capfd):
-    arguments = ["--shape", "small", "--tokens", "300", "--runs", "1", "--json"]
-    monkeypatch.setattr("sys.argv", ["bench", *arguments])
-    bench_transformers.main()
-    result = json.loads(capfd.readouterr().out)
+def test_the_benchmark_restores_the_whole_prompt(measure):
+    result = measure(bench_transformers, "--shape", "small", "--tokens", 300, "--runs", 1, "--json")
     assert (result["bit_identical"], result["restored_tokens"]) == (True, 299)
 
 
-def test_real_kv_shrinks_and_serves_the_other_benchmarks(smollm2, folder, monkeypatch, capfd):
-    text, saved = Path(__file__).parents[2] / "LICENSE", folder / "kv"
+def test_real_kv_shrinks_and_serves_the_other_benchmarks(smollm2, folder, measure):
+    text, saved = ROOT / "LICENSE", folder / "kv"
     arguments = [smollm2, text, "--tokens", 512, "--ram-mib", 128, "--save", saved]
-    monkeypatch.setattr("sys.argv", ["bench", *map(str, arguments)])
-    bench_compression.main()
-    assert json.loads(capfd.readouterr().out)["ratio"] > 1.25
+    assert measure(bench_compression, *arguments)["ratio"] > 1.25
 
-    bench = [kvferry.command_path(), "bench", "host", "--size", "64MiB", "--runs", "1", "--json"]
-    figures = subprocess.check_output([*bench, "--dir", folder, "--kv", saved], timeout=DEADLINE_S)
-    assert len(json.loads(figures)["figures"]) == 2
-    refused = subprocess.run([*bench, "--kv", text], capture_output=True, timeout=DEADLINE_S)
-    assert b"is not what" in refused.stderr
+    bench = ["bench", "host", "--size", "64MiB", "--runs", 1, "--json", "--dir", folder]
+    assert len(json.loads(run(*bench, "--kv", saved).stdout)["figures"]) == 2
+    assert "is not what" in run(*bench, "--kv", text, status=2).stderr
 
 
 def run_demo(name):
     settings = {"KVFERRY_COMMAND": str(kvferry.command_path()), "KVFERRY_DEMO_DAYS": "8"}
     done = subprocess.run(
-        [Path(__file__).parents[2] / f"tools/demo/{name}.sh"],
+        [ROOT / f"tools/demo/{name}.sh"],
         env=os.environ | settings,
         capture_output=True,
         text=True,
@@ -96,11 +103,8 @@ def test_the_cluster_demo_hands_over_only_the_new_documents(smollm2):
     assert len(re.findall(r"answer .*Marmalade", output)) >= 2
 
 
-def test_the_serving_benchmark_hits_only_where_there_is_a_store(monkeypatch, capfd):
-    arguments = ["--shape", "small", "--shrink", "32", "--runs", "1", "--json"]
-    monkeypatch.setattr("sys.argv", ["bench", *arguments])
-    bench_serve.main()
-    result = json.loads(capfd.readouterr().out)
+def test_the_serving_benchmark_hits_only_where_there_is_a_store(measure):
+    result = measure(bench_serve, "--shape", "small", "--shrink", 32, "--runs", 1, "--json")
     assert result["ram_hit"]["ram_tokens"] == result["ram_hit"]["prompt_tokens"] - 1
     assert result["overlap"]["cached_tokens"] >= 1024 - 16
     assert result["slow_disk"]["hit_ms"] > 0
@@ -110,34 +114,28 @@ def test_the_serving_benchmark_hits_only_where_there_is_a_store(monkeypatch, cap
     assert result["handoff"]["peer_tokens"] == result["handoff"]["prompt_tokens"] - 1
 
 
-def test_the_benchmark_of_caches_streams_slides_and_shrinks(monkeypatch, capfd):
+def test_the_benchmark_of_caches_streams_slides_and_shrinks(measure):
     if torch.cuda.is_available():
         pytest.skip("on a GPU it runs models of their real size")
-    monkeypatch.setattr("sys.argv", ["bench", "--shrink", "64", "--runs", "1", "--json"])
-    bench_caches.main()
-    result = json.loads(capfd.readouterr().out)
+    result = measure(bench_caches, "--shrink", 64, "--runs", 1, "--json")
     long = result["long"]
     assert long["compression_on"]["stored_share"] < long["compression_off"]["stored_share"]
     assert result["windows"]["loaded"] > 0.9
     assert result["fp8"]["llama"]["gain"] > result["fp8"]["mla"]["gain"] > 1.5
 
 
-def test_the_engines_perplexity_is_that_of_transformers(folder, monkeypatch, capfd):
+def test_the_engines_perplexity_is_that_of_transformers(folder, measure):
     text = "The ferry sails at ten, and is back by noon."
     ids = torch.tensor([save_chat_model(folder)(text).input_ids])
     (folder / "text").write_text(text)
-    monkeypatch.setattr("sys.argv", ["bench", str(folder), str(folder / "text"), "--json"])
-    bench_perplexity.main()
-    result = json.loads(capfd.readouterr().out)
+    result = measure(bench_perplexity, folder, folder / "text", "--json")
     loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss
     assert result["auto"] == pytest.approx(loss.exp().item(), rel=1e-3)
     assert result["ratio"] != 1
 
 
-def test_the_benchmark_of_scale_runs_each_job_at_two_sizes(monkeypatch, capfd):
-    monkeypatch.setattr("sys.argv", ["bench", "--shrink", "128", "--runs", "1", "--json"])
-    bench_scale.main()
-    result = json.loads(capfd.readouterr().out)
+def test_the_benchmark_of_scale_runs_each_job_at_two_sizes(measure):
+    result = measure(bench_scale, "--shrink", 128, "--runs", 1, "--json")
     assert tuple(result) == bench_scale.SUITES
     for job in result.values():
         assert job["tenfold"]["size"] == 10 * job["usual"]["size"]

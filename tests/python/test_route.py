@@ -9,10 +9,9 @@ import threading
 import openai
 import pytest
 
-import kvferry
 from routing import Handler, Replica, Router
 from serving import MODEL_NAME, Server, save_chat_model
-from support import DEADLINE_S, eventually
+from support import DEADLINE_S, eventually, run
 
 RARE_CHECKS = ("--health-interval-ms", 600000)
 QUICK_CHECKS = ("--health-interval-ms", 10)
@@ -282,9 +281,7 @@ def test_bad_requests_get_openai_errors_and_reach_no_replica(router, one):
     ],
 )
 def test_a_wrong_command_line_is_explained(words, message):
-    command = [kvferry.command_path(), "route", *words.split()]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
-    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+    assert message in run("route", *words.split(), status=2).stderr
 
 
 def test_the_openai_client_over_two_engines(tmp_path):
