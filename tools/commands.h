@@ -24,5 +24,6 @@ extern const struct command check_command;
 extern const struct command doctor_command;
 extern const struct command replay_command;
 extern const struct command bench_command;
+extern const struct command bench_serve_command; // which bench_command runs
 
 #endif

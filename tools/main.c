@@ -4,7 +4,6 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "tools/bench/serve/command.h"
 #include "tools/commands.h"
 
 enum {

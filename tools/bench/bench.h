@@ -9,7 +9,9 @@
 #include "transport/transport.h"
 
 enum {
-    MAX_RUNS_PER_FIGURE = 1000
+    MAX_RUN_COUNT = 50,
+    MAX_SAMPLES = 1000, // of one figure, which may take several in each run
+    MAX_COPY_THREADS = 64,
 };
 
 struct bench {
@@ -49,7 +51,7 @@ struct row {
 void bench_report(struct bench *bench, struct row row);
 
 struct samples {
-    double values[MAX_RUNS_PER_FIGURE];
+    double values[MAX_SAMPLES];
     size_t count;
 };
 

@@ -55,6 +55,11 @@ static kvf_status sample_contiguous(const struct baseline *baseline, enum way wa
     return KVF_OK;
 }
 
+static int page_kib(const struct rig *rig)
+{
+    return (int)(rig->page_bytes / KIB);
+}
+
 static kvf_status report_page_copies(const struct baseline *baseline, enum way way, bool batched,
                                      double contiguous)
 {
@@ -81,13 +86,10 @@ static kvf_status report_page_copies(const struct baseline *baseline, enum way w
     }
     free(addresses);
     if (status == KVF_OK) {
-        bench_report(rig->bench,
-                     (struct row){path_format("  %s, %d KiB pages, by %s", way_names[way],
-                                              (int)(rig->page_bytes / KIB),
-                                              batched ? "cudaMemcpyBatchAsync" : "cudaMemcpyAsync")
-                                      .text,
-                                  samples_median(&rates), "GB/s", "contiguous copy", contiguous,
-                                  NO_TARGET, 0});
+        struct path name = path_format("  %s, %d KiB pages, by %s", way_names[way], page_kib(rig),
+                                       batched ? "cudaMemcpyBatchAsync" : "cudaMemcpyAsync");
+        bench_report(rig->bench, (struct row){name.text, samples_median(&rates), "GB/s",
+                                              "contiguous copy", contiguous, NO_TARGET, 0});
     }
     return status == KVF_UNSUPPORTED ? KVF_OK : gpu_result(rig, status);
 }
@@ -109,12 +111,10 @@ static kvf_status report_way(const struct baseline *baseline, enum way way)
     TRY(way == LOADING ? rig_verify(rig) : KVF_OK);
     double limit = samples_median(&contiguous);
     bool is_coded = rig->bench->kv_path != NULL;
-    bench_report(
-        rig->bench,
-        (struct row){
-            path_format("GPU %s, %d KiB pages", way_names[way], (int)(rig->page_bytes / KIB)).text,
-            samples_median(&ours), "GB/s", "contiguous copy", limit, AT_LEAST,
-            is_coded && way == LOADING ? 1.2 : 0.93});
+    struct path name = path_format("GPU %s, %d KiB pages", way_names[way], page_kib(rig));
+    bench_report(rig->bench,
+                 (struct row){name.text, samples_median(&ours), "GB/s", "contiguous copy", limit,
+                              AT_LEAST, is_coded && way == LOADING ? 1.2 : 0.93});
     if (is_coded) {
         return KVF_OK;
     }
@@ -134,11 +134,10 @@ static kvf_status report_by_layer(const struct baseline *baseline)
         TRY(sample_contiguous(baseline, LOADING, &contiguous));
     }
     TRY(rig_verify(rig));
-    bench_report(rig->bench, (struct row){path_format("GPU load a layer at a time, %d KiB pages",
-                                                      (int)(rig->page_bytes / KIB))
-                                              .text,
-                                          samples_median(&ours), "GB/s", "contiguous copy",
-                                          samples_median(&contiguous), NO_TARGET, 0});
+    struct path name = path_format("GPU load a layer at a time, %d KiB pages", page_kib(rig));
+    bench_report(rig->bench,
+                 (struct row){name.text, samples_median(&ours), "GB/s", "contiguous copy",
+                              samples_median(&contiguous), NO_TARGET, 0});
     return KVF_OK;
 }
 
@@ -150,10 +149,10 @@ static kvf_status report_short_load(const struct rig *rig)
         TRY(rig_load(rig, rig->bench->run_count, SHORT_TOKENS, &seconds));
         samples_add(&times, seconds * 1e3);
     }
-    bench_report(rig->bench, (struct row){path_format("GPU load of %d tokens, %d KiB pages",
-                                                      SHORT_TOKENS, (int)(rig->page_bytes / KIB))
-                                              .text,
-                                          samples_median(&times), "ms", NULL, 0, AT_MOST, 2});
+    struct path name =
+        path_format("GPU load of %d tokens, %d KiB pages", SHORT_TOKENS, page_kib(rig));
+    bench_report(rig->bench,
+                 (struct row){name.text, samples_median(&times), "ms", NULL, 0, AT_MOST, 2});
     return KVF_OK;
 }
 
@@ -233,8 +232,8 @@ static kvf_status report_beside(const struct baseline *baseline, struct traffic 
         TRY(sample_contiguous(baseline, traffic->way, &contiguous));
     }
     double rate = 0;
-    TRY(gpu_result(rig,
-                   rig->bench->gpu->multiply(shape, 2 * GEMM_SECONDS, &rate))); // clocks settle
+    // Until the clocks have settled.
+    TRY(gpu_result(rig, rig->bench->gpu->multiply(shape, 2 * GEMM_SECONDS, &rate)));
     for (uint64_t run = 0; run < rig->bench->run_count; run++) {
         TRY(gpu_result(rig, rig->bench->gpu->multiply(shape, GEMM_SECONDS, &rate)));
         samples_add(&alone, rate);
@@ -243,16 +242,15 @@ static kvf_status report_beside(const struct baseline *baseline, struct traffic 
         samples_add(&moved, gigabytes_per_second(traffic->bytes, traffic->seconds));
     }
     const char *way = way_names[traffic->way];
+    double target = traffic->way == LOADING && !rig->bench->kv_path ? 0.97 : 0.95;
+    struct path name =
+        path_format("GEMMs %dx%dx%d beside a %s", shape.rows, shape.columns, shape.depth, way);
+    bench_report(rig->bench, (struct row){name.text, samples_median(&beside), "TFLOP/s",
+                                          "GEMMs alone", samples_median(&alone), AT_LEAST, target});
+    name = path_format("  that %s", way);
     bench_report(rig->bench,
-                 (struct row){path_format("GEMMs %dx%dx%d beside a %s", shape.rows, shape.columns,
-                                          shape.depth, way)
-                                  .text,
-                              samples_median(&beside), "TFLOP/s", "GEMMs alone",
-                              samples_median(&alone), AT_LEAST,
-                              traffic->way == LOADING && !rig->bench->kv_path ? 0.97 : 0.95});
-    bench_report(rig->bench,
-                 (struct row){path_format("  that %s", way).text, samples_median(&moved), "GB/s",
-                              "contiguous copy", samples_median(&contiguous), AT_LEAST, 0.7});
+                 (struct row){name.text, samples_median(&moved), "GB/s", "contiguous copy",
+                              samples_median(&contiguous), AT_LEAST, 0.7});
     return KVF_OK;
 }
 

@@ -22,7 +22,7 @@ static void *copy_share(void *argument)
 
 static kvf_status sample_memcpy(const struct rig *rig, uint8_t *target, struct samples *rates)
 {
-    struct share shares[64];
+    struct share shares[MAX_COPY_THREADS];
     size_t size = rig->kv_bytes / rig->bench->thread_count;
     size_t started = 0;
     kvf_status status = KVF_OK;

@@ -1,67 +1,19 @@
-// The suites "lookup" and "index". What they measure does not depend on the size of the KV, so
-// theirs is tiny.
+// The suite "index": its memory, and the time to open it. Neither depends on the size of the KV, so
+// that is tiny.
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/digest.h"
 #include "tools/bench/rig.h"
 #include "tools/commands/remote.h"
 
 enum {
-    LOOKUP_TOKENS = 128 * 1024,
-    LOOKUP_RUN_FACTOR = 20,
     PROMPT_CHUNKS = 64,
     CHUNK_BUDGET_BYTES = 256,
     SHARD_BUDGET_BYTES = 32,
 };
-
-static kvf_status sample_lookup(const struct rig *rig, struct samples *times)
-{
-    kvf_prompt *prompt = NULL;
-    kvf_match match = {.size = sizeof match};
-    uint64_t start_ns = clock_now_ns();
-    kvf_status status = rig_prompt(rig, 0, LOOKUP_TOKENS, &prompt);
-    status = status == KVF_OK
-                 ? kvf_lookup(rig->client, prompt,
-                              &KVF_INIT(kvf_lookup_params, .timeout_ms = RIG_TIMEOUT_MS), &match)
-                 : status;
-    kvf_prompt_free(prompt);
-    samples_add(times, seconds_since(start_ns) * 1e3);
-    TRY(status);
-    return match.tokens == LOOKUP_TOKENS ? KVF_OK : FAIL(KVF_MISS, "the lookup fell short");
-}
-
-static kvf_status measure_lookup(struct rig *rig)
-{
-    struct samples ours = {0};
-    struct samples plain = {0};
-    TRY(rig_store(rig, 0, LOOKUP_TOKENS, NULL));
-    for (uint64_t run = 0; run < LOOKUP_RUN_FACTOR * rig->bench->run_count; run++) {
-        TRY(sample_lookup(rig, &ours));
-        uint64_t start_ns = clock_now_ns();
-        struct hasher hasher = hasher_start_plain();
-        hasher_add(&hasher, rig->tokens, LOOKUP_TOKENS * sizeof *rig->tokens);
-        hasher_finish(&hasher);
-        samples_add(&plain, seconds_since(start_ns) * 1e3);
-    }
-    bench_report(rig->bench, (struct row){"lookup of 128K tokens", samples_median(&ours), "ms",
-                                          "SHA-256 of them", samples_median(&plain), AT_MOST, 2.5});
-    return KVF_OK;
-}
-
-kvf_status bench_lookup(struct bench *bench)
-{
-    struct rig_setup setup = {.layer_count = 1,
-                              .model_heads = 8,
-                              .rank_heads = 8,
-                              .row_bytes = 2,
-                              .token_count = LOOKUP_TOKENS,
-                              .ram_bytes = 64 * MIB};
-    return rig_run(bench, setup, measure_lookup);
-}
 
 // The store's private memory: not the pool, and not the index file's pages in the page cache.
 static kvf_status read_private_bytes(pid_t store, uint64_t *bytes)
@@ -137,17 +89,15 @@ static kvf_status measure_index(struct rig *rig)
     TRY(check_all_came_back(rig));
     double chunk_bytes = ((double)MAX(full_bytes, reopened_bytes) - (double)empty_bytes) /
                          (double)bench->chunk_count;
-    bench_report(
-        bench,
-        (struct row){path_format("index memory a chunk of %d shards", (int)bench->shard_count).text,
-                     chunk_bytes, "bytes", NULL, 0, AT_MOST,
-                     (double)(CHUNK_BUDGET_BYTES + SHARD_BUDGET_BYTES * bench->shard_count)});
+    double budget_bytes = (double)(CHUNK_BUDGET_BYTES + SHARD_BUDGET_BYTES * bench->shard_count);
+    struct path name = path_format("index memory a chunk of %d shards", (int)bench->shard_count);
+    bench_report(bench,
+                 (struct row){name.text, chunk_bytes, "bytes", NULL, 0, AT_MOST, budget_bytes});
     for (int cold = 0; cold < 2; cold++) {
+        name = path_format("opening %d chunks, index %s", (int)bench->chunk_count,
+                           cold ? "on disk" : "in page cache");
         bench_report(
-            bench, (struct row){path_format("opening %d chunks, index %s", (int)bench->chunk_count,
-                                            cold ? "on disk" : "in page cache")
-                                    .text,
-                                samples_median(&times[cold]), "s", NULL, 0, AT_MOST, 2});
+            bench, (struct row){name.text, samples_median(&times[cold]), "s", NULL, 0, AT_MOST, 2});
     }
     return KVF_OK;
 }

@@ -1,6 +1,6 @@
-// Stores that share over loopback: a load from a peer, a remote lookup, and a trace's hit rate.
+// The suite "peers": a load from a peer, a remote lookup, and a trace's hit rate.
 //
-// Each node is an embedded store in this process, with a transport of its own.
+// Each node is an embedded store in this process, with a transport of its own on loopback.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +32,7 @@ struct node {
 };
 
 struct fleet {
+    struct bench *bench;
     const char *transport;
     uint32_t node_count;
     uint64_t ram_bytes;
@@ -41,6 +42,7 @@ struct fleet {
     uint32_t chunk_tokens;
     uint32_t token_count; // that a node's pages hold
     const struct trace *trace;
+    double *hit_percent; // of the trace
 
     kvf_namespace *space;
     int32_t *blocks;
@@ -86,9 +88,9 @@ static kvf_status register_pages(struct fleet *fleet, struct node *node)
 }
 
 // A node is given the addresses of those before it, and they learn of it when it connects.
-static kvf_status start_node(const struct bench *bench, struct fleet *fleet, struct node *node,
-                             struct buffer *addresses)
+static kvf_status start_node(struct fleet *fleet, struct node *node, struct buffer *addresses)
 {
+    const struct bench *bench = fleet->bench;
     struct path socket = path_format("%s/node%td", bench->directory.text, node - fleet->nodes);
     struct path ram = path_format("%ju", (uintmax_t)fleet->ram_bytes);
     const char *flags[] = {"--ram",
@@ -132,7 +134,7 @@ static kvf_status create_namespace(struct fleet *fleet)
     return status;
 }
 
-static kvf_status start_fleet(const struct bench *bench, struct fleet *fleet)
+static kvf_status start_fleet(struct fleet *fleet)
 {
     TRY(create_namespace(fleet));
     fleet->blocks = calloc(fleet->token_count / BLOCK_TOKENS, sizeof *fleet->blocks);
@@ -144,7 +146,7 @@ static kvf_status start_fleet(const struct bench *bench, struct fleet *fleet)
     buffer_printf(&addresses, ",");
     kvf_status status = addresses.failed ? FAIL_NO_MEMORY() : KVF_OK;
     for (uint32_t i = 0; i < fleet->node_count && status == KVF_OK; i++) {
-        status = start_node(bench, fleet, &fleet->nodes[i], &addresses);
+        status = start_node(fleet, &fleet->nodes[i], &addresses);
     }
     buffer_free(&addresses);
     uint64_t deadline_ns = deadline_after_ms(PATIENCE_MS);
@@ -157,13 +159,10 @@ static kvf_status start_fleet(const struct bench *bench, struct fleet *fleet)
     return status;
 }
 
-// `result` is the measure's own.
-static kvf_status with_fleet(struct bench *bench, struct fleet fleet,
-                             kvf_status (*measure)(struct bench *, struct fleet *, double *),
-                             double *result)
+static kvf_status with_fleet(struct fleet fleet, kvf_status (*measure)(const struct fleet *fleet))
 {
-    kvf_status status = start_fleet(bench, &fleet);
-    status = status == KVF_OK ? measure(bench, &fleet, result) : status;
+    kvf_status status = start_fleet(&fleet);
+    status = status == KVF_OK ? measure(&fleet) : status;
     for (struct node *node = fleet.nodes; node < fleet.nodes + fleet.node_count; node++) {
         kvf_pages_free(node->pages);
         kvf_client_close(node->client);
@@ -212,11 +211,11 @@ static kvf_status plant(const struct fleet *fleet, uint32_t number, kvf_prompt *
     return KVF_OK;
 }
 
-static kvf_status measure_loads(struct bench *bench, struct fleet *fleet, double *rate)
+static kvf_status measure_loads(const struct fleet *fleet)
 {
     uint64_t kv_bytes = fleet->layer_count * layer_bytes(fleet);
     struct samples rates = {0};
-    for (uint32_t run = 0; run < bench->run_count; run++) {
+    for (uint32_t run = 0; run < fleet->bench->run_count; run++) {
         kvf_prompt *prompt = NULL;
         kvf_status status = plant(fleet, run, &prompt);
         uint64_t start_ns = clock_now_ns();
@@ -226,16 +225,17 @@ static kvf_status measure_loads(struct bench *bench, struct fleet *fleet, double
         kvf_prompt_free(prompt);
         TRY(status);
     }
-    *rate = samples_median(&rates);
-    return memcmp(fleet->nodes[0].memory, fleet->nodes[1].memory, kv_bytes) == 0
-               ? KVF_OK
-               : FAIL(KVF_CORRUPT, "the bytes that came from the peer differ");
+    if (memcmp(fleet->nodes[0].memory, fleet->nodes[1].memory, kv_bytes) != 0) {
+        return FAIL(KVF_CORRUPT, "the bytes that came from the peer differ");
+    }
+    struct path name = path_format("a peer's RAM to host pages, %s", fleet->transport);
+    bench_report(fleet->bench, (struct row){name.text, samples_median(&rates), .unit = "GB/s"});
+    return KVF_OK;
 }
 
-// The median milliseconds, and the most requests.
-static kvf_status measure_lookups(struct bench *bench, struct fleet *fleet, double *results)
+static kvf_status measure_lookups(const struct fleet *fleet)
 {
-    (void)bench;
+    uint64_t most_requests = 0;
     struct samples times = {0};
     for (uint32_t number = 0; number < LOOKUP_PROMPTS; number++) {
         kvf_prompt *prompt = NULL;
@@ -247,9 +247,15 @@ static kvf_status measure_lookups(struct bench *bench, struct fleet *fleet, doub
         kvf_prompt_free(prompt);
         TRY(status == KVF_OK && !is_found ? FAIL(KVF_MISS, "a peer's prompt was lost") : status);
         requests = node_number(fleet->nodes, "peer_requests", NULL) - requests;
-        results[1] = MAX(results[1], (double)requests);
+        most_requests = MAX(most_requests, requests);
     }
-    results[0] = samples_median(&times);
+    struct path name =
+        path_format("remote lookup of %d chunks, %u nodes", LOOKUP_CHUNKS, fleet->node_count);
+    bench_report(fleet->bench, (struct row){name.text, samples_median(&times), "ms",
+                                            .bound = AT_MOST, .target = 1});
+    name = path_format("most requests for it, %u nodes", fleet->node_count);
+    bench_report(fleet->bench, (struct row){name.text, (double)most_requests, "", .bound = AT_MOST,
+                                            .target = log2(LOOKUP_CHUNKS) + 2});
     return KVF_OK;
 }
 
@@ -270,24 +276,23 @@ static kvf_status replay_request(const struct fleet *fleet, const struct node *n
     return status;
 }
 
-static kvf_status measure_trace(struct bench *bench, struct fleet *fleet, double *percent)
+static kvf_status measure_trace(const struct fleet *fleet)
 {
-    (void)bench;
     uint64_t hit_blocks = 0;
     for (size_t i = 0; i < trace_request_count(fleet->trace); i++) {
         struct trace_request request = trace_request(fleet->trace, i);
         const struct node *node = &fleet->nodes[i % fleet->node_count];
         TRY(request.count > 0 ? replay_request(fleet, node, request, &hit_blocks) : KVF_OK);
     }
-    *percent = 100 * trace_hit_rate(fleet->trace, hit_blocks);
+    *fleet->hit_percent = 100 * trace_hit_rate(fleet->trace, hit_blocks);
     return KVF_OK;
 }
 
 static kvf_status report_loads(struct bench *bench, const char *transport)
 {
-    struct fleet llama = {transport,
-                          2,
-                          0,
+    struct fleet llama = {.bench = bench,
+                          .transport = transport,
+                          .node_count = 2,
                           .layer_count = 32,
                           .head_count = 8,
                           .entry_bytes = 512,
@@ -297,40 +302,29 @@ static kvf_status report_loads(struct bench *bench, const char *transport)
     llama.token_count =
         (uint32_t)round_up(divide_up(bench->size_bytes, token_bytes), llama.chunk_tokens);
     llama.ram_bytes = llama.token_count * token_bytes / 4 * 5 + 256 * MIB;
-    double rate = 0;
-    TRY(with_fleet(bench, llama, measure_loads, &rate));
-    bench_report(bench,
-                 (struct row){.name = path_format("a peer's RAM to host pages, %s", transport).text,
-                              .value = rate,
-                              .unit = "GB/s"});
-    return KVF_OK;
+    return with_fleet(llama, measure_loads);
 }
 
 static kvf_status report_lookups(struct bench *bench, uint32_t node_count)
 {
-    struct fleet fleet = {NULL,
-                          node_count,
-                          32 * MIB,
-                          1,
-                          1,
-                          TINY_ENTRY_BYTES,
-                          KVF_MAX_CHUNK_TOKENS,
-                          .token_count = LOOKUP_CHUNKS * KVF_MAX_CHUNK_TOKENS - BLOCK_TOKENS};
-    double results[2] = {0};
-    TRY(with_fleet(bench, fleet, measure_lookups, results));
-    struct path name =
-        path_format("remote lookup of %d chunks, %u nodes", LOOKUP_CHUNKS, node_count);
-    bench_report(bench, (struct row){name.text, results[0], "ms", .bound = AT_MOST, .target = 1});
-    name = path_format("most requests for it, %u nodes", node_count);
-    bench_report(bench, (struct row){name.text, results[1], "", .bound = AT_MOST,
-                                     .target = log2(LOOKUP_CHUNKS) + 2});
-    return KVF_OK;
+    struct fleet fleet = {
+        .bench = bench,
+        .node_count = node_count,
+        .ram_bytes = 32 * MIB,
+        .layer_count = 1,
+        .head_count = 1,
+        .entry_bytes = TINY_ENTRY_BYTES,
+        .chunk_tokens = KVF_MAX_CHUNK_TOKENS,
+        .token_count = LOOKUP_CHUNKS * KVF_MAX_CHUNK_TOKENS - BLOCK_TOKENS,
+    };
+    return with_fleet(fleet, measure_lookups);
 }
 
 static kvf_status run_trace(struct bench *bench, const struct trace *trace, uint32_t node_count,
                             uint64_t node_blocks, double *percent)
 {
     struct fleet fleet = {
+        .bench = bench,
         .node_count = node_count,
         .ram_bytes = (node_blocks + 1) * PAGE_BYTES, // with the board
         .layer_count = 1,
@@ -339,8 +333,9 @@ static kvf_status run_trace(struct bench *bench, const struct trace *trace, uint
         .chunk_tokens = 1,
         .token_count = (uint32_t)round_up(trace->longest_count + 1, BLOCK_TOKENS),
         .trace = trace,
+        .hit_percent = percent,
     };
-    return with_fleet(bench, fleet, measure_trace, percent);
+    return with_fleet(fleet, measure_trace);
 }
 
 static kvf_status report_trace(struct bench *bench, const struct trace *trace)
@@ -353,11 +348,9 @@ static kvf_status report_trace(struct bench *bench, const struct trace *trace)
         TRY(run_trace(bench, trace, 1, blocks, &alone));
         struct path name =
             path_format("trace's hit rate, a store of %ju blocks", (uintmax_t)blocks);
-        bench_report(bench, (struct row){.name = name.text,
-                                         alone,
-                                         "%",
-                                         "its replay",
-                                         100 * trace_hit_rate(trace, hit_blocks)});
+        double replayed = 100 * trace_hit_rate(trace, hit_blocks);
+        bench_report(bench,
+                     (struct row){name.text, alone, "%", "its replay", replayed, NO_TARGET, 0});
     }
     double together = 0;
     TRY(run_trace(bench, trace, TRACE_NODES, TRACE_NODE_BLOCKS, &together));

@@ -33,7 +33,7 @@ static void tile_layer(const struct rig *rig, const struct buffer *cells, uint32
 
 static kvf_status tile(const struct rig *rig, const struct buffer *cells)
 {
-    if (cells->size < CELL_BYTES || cells->size % CELL_BYTES > 1) {
+    if (cells->size == 0 || cells->size % CELL_BYTES != 0) {
         return FAIL(KVF_INVALID,
                     "%s is not what `python -m kvferry.bench_compression --save` writes",
                     rig->bench->kv_path);

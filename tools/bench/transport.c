@@ -164,7 +164,7 @@ static kvf_status measure_link(const struct setting *setting, struct bench_node 
         TRY(measure_figure(setting, node, figure));
     }
     struct samples trips = {0};
-    while (trips.count < MAX_RUNS_PER_FIGURE) {
+    while (trips.count < MAX_SAMPLES) {
         double seconds = 0;
         TRY(bench_node_echo(node, &seconds));
         samples_add(&trips, seconds * 1e6);

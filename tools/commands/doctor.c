@@ -1,4 +1,4 @@
-// Tries each thing that kvferry can use, and says how to get what is lacking.
+// Tries what a store and its clients can use, and says how to get what is lacking.
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>

@@ -3,6 +3,7 @@
 
 #include "base/status.h"
 #include "tools/commands.h"
+#include "tools/commands/flags.h"
 #include "tools/replay/caches.h"
 #include "tools/replay/curve.h"
 
@@ -113,12 +114,10 @@ static kvf_status check(const struct replay_flags *values, const struct text_lis
     if (operands->count != 1) {
         return FAIL(KVF_INVALID, "name one trace to replay");
     }
-    if (values->capacity == 0 || (values->capacity > UINT32_MAX && values->capacity != SWEEP)) {
-        return FAIL(KVF_INVALID, "--capacity-blocks must be from 1 to %u", UINT32_MAX);
+    if (values->capacity != SWEEP) {
+        TRY(check_range("capacity-blocks", values->capacity, 1, UINT32_MAX));
     }
-    if (values->block_tokens == 0 || values->block_tokens > MAX_BLOCK_TOKENS) {
-        return FAIL(KVF_INVALID, "--block-tokens must be from 1 to %d", MAX_BLOCK_TOKENS);
-    }
+    TRY(check_range("block-tokens", values->block_tokens, 1, MAX_BLOCK_TOKENS));
     if (values->svg_path && values->capacity != SWEEP) {
         return FAIL(KVF_INVALID, "--svg draws a curve, so leave out --capacity-blocks");
     }

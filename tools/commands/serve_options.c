@@ -1,7 +1,5 @@
 #include "tools/commands/serve_options.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/log.h"
@@ -130,36 +128,23 @@ const struct flag serve_flags[] = {
 
 static kvf_status check_ranges(const struct words *words)
 {
-    const struct {
-        const char *flag;
-        uint64_t value;
-        uint64_t least;
-        uint64_t most;
-    } ranges[] = {
-        {"port", words->port, 0, UINT16_MAX},
-        {"tp", words->rank_count, 1, MAX_RANKS},
-        {"rank-timeout-ms", words->rank_timeout_ms, 1, INT32_MAX},
-        {"threads", words->thread_count, 0, MAX_THREADS},
-        {"block-size", words->block_tokens, 1, KVF_MAX_CHUNK_TOKENS},
-        {"kv-blocks", words->block_count, 0, INT32_MAX},
-        {"max-model-len", words->max_model_len, 0, INT32_MAX},
-        {"max-num-seqs", words->max_sequences, 1, MAX_SEQUENCES},
-        {"max-num-batched-tokens", words->max_rows, 0, MAX_ROWS},
-        {"draft-tokens", words->max_drafts, 0, MAX_DRAFTS},
-        {"steps-in-flight", words->steps_in_flight, 0, MARK_COUNT},
-        {"max-waiting", words->max_waiting, 1, INT32_MAX},
-        {"max-body-size", words->max_body_bytes, 1, GIB},
-        {"drain-timeout-ms", words->drain_timeout_ms, 0, INT32_MAX},
-        {"store-timeout-ms", words->store_timeout_ms, 1, INT32_MAX},
-        {"handoff-timeout-ms", words->handoff_timeout_ms, 1, INT32_MAX},
-        {"max-recomputes", words->max_recomputes, 1, MAX_SEQUENCES},
-    };
-    for (size_t i = 0; i < COUNT_OF(ranges); i++) {
-        if (ranges[i].value < ranges[i].least || ranges[i].value > ranges[i].most) {
-            return FAIL(KVF_INVALID, "--%s must be from %" PRIu64 " to %" PRIu64, ranges[i].flag,
-                        ranges[i].least, ranges[i].most);
-        }
-    }
+    TRY(check_range("port", words->port, 0, UINT16_MAX));
+    TRY(check_range("tp", words->rank_count, 1, MAX_RANKS));
+    TRY(check_range("rank-timeout-ms", words->rank_timeout_ms, 1, INT32_MAX));
+    TRY(check_range("threads", words->thread_count, 0, MAX_THREADS));
+    TRY(check_range("block-size", words->block_tokens, 1, KVF_MAX_CHUNK_TOKENS));
+    TRY(check_range("kv-blocks", words->block_count, 0, INT32_MAX));
+    TRY(check_range("max-model-len", words->max_model_len, 0, INT32_MAX));
+    TRY(check_range("max-num-seqs", words->max_sequences, 1, MAX_SEQUENCES));
+    TRY(check_range("max-num-batched-tokens", words->max_rows, 0, MAX_ROWS));
+    TRY(check_range("draft-tokens", words->max_drafts, 0, MAX_DRAFTS));
+    TRY(check_range("steps-in-flight", words->steps_in_flight, 0, MARK_COUNT));
+    TRY(check_range("max-waiting", words->max_waiting, 1, INT32_MAX));
+    TRY(check_range("max-body-size", words->max_body_bytes, 1, GIB));
+    TRY(check_range("drain-timeout-ms", words->drain_timeout_ms, 0, INT32_MAX));
+    TRY(check_range("store-timeout-ms", words->store_timeout_ms, 1, INT32_MAX));
+    TRY(check_range("handoff-timeout-ms", words->handoff_timeout_ms, 1, INT32_MAX));
+    TRY(check_range("max-recomputes", words->max_recomputes, 1, MAX_SEQUENCES));
     bool is_power = (words->block_tokens & (words->block_tokens - 1)) == 0;
     return is_power ? KVF_OK : FAIL(KVF_INVALID, "--block-size must be a power of two");
 }
@@ -193,8 +178,7 @@ static kvf_status read_choices(const struct words *words, struct serve_options *
     return KVF_OK;
 }
 
-// The embedded store reads its flags again. Reading them here finds a mistake before the model
-// loads.
+// The embedded store reads its flags again, but only once the model has loaded.
 static kvf_status choose_store(const struct words *words, struct serve_options *options)
 {
     const char *const *store_words = options->store_words.data;
@@ -219,9 +203,7 @@ static kvf_status choose_store(const struct words *words, struct serve_options *
 static void fill(const struct words *words, struct serve_options *options)
 {
     const char *name = words->served_name ? words->served_name : words->model;
-    bool is_bare_ipv6 = strchr(words->host, ':') && words->host[0] != '[';
-    snprintf(options->address, sizeof options->address, is_bare_ipv6 ? "[%s]:%u" : "%s:%u",
-             words->host, (unsigned)words->port);
+    options->address = listen_address(words->host, (uint16_t)words->port);
     options->model = words->model;
     options->revision = words->revision;
     options->chat_template = words->chat_template;
@@ -246,7 +228,7 @@ static void fill(const struct words *words, struct serve_options *options)
         .max_recomputes = (uint32_t)words->max_recomputes,
     };
     options->api = (struct api_params){
-        .address = options->address,
+        .address = options->address.text,
         .model_name = name,
         .api_key = words->api_key,
         .max_body_bytes = words->max_body_bytes,

@@ -5,10 +5,7 @@
 #include "base/options.h"
 #include "engine/api/api.h"
 #include "engine/setup.h"
-
-enum {
-    ADDRESS_BYTES = 320
-};
+#include "tools/commands/flags.h"
 
 // It points into itself and into the arguments. The folder and the API's objects are left to fill,
 // and so is the socket of an embedded store that has none.
@@ -21,7 +18,7 @@ struct serve_options {
     struct api_params api;
 
     enum dtype dtype;
-    char address[ADDRESS_BYTES];
+    struct listen_address address;
     struct buffer store_words;
 };
 

@@ -5,7 +5,7 @@
 
 #include "tools/replay/trace.h"
 
-// By the store's own policy.
+// By the store's own policy, which is LRU unless it learns.
 kvf_status replay_online(const struct trace *trace, uint64_t capacity, bool learns,
                          uint64_t *hit_count);
 

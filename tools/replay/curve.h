@@ -11,7 +11,10 @@ enum replayed_policy {
     POLICY_LRU,
     POLICY_OPTIMAL,
     POLICIES,
-    MAX_POINTS = 32,
+};
+
+enum {
+    MAX_POINTS = 32
 };
 
 extern const char *const policy_names[POLICIES];

@@ -11,9 +11,7 @@
 enum {
     MAX_UNSENT_BYTES = 64 * 1024,
     MAX_INLINE_BODY_BYTES = 16 * 1024, // a larger one is parsed by a worker, so that streams flow
-    STATUS_TOO_MANY = 429,
     STATUS_CLIENT_LEFT = 499,
-    STATUS_BAD_GATEWAY = 502,
 };
 
 struct forward {
@@ -307,7 +305,7 @@ static struct forward *make_forward(struct router *router, struct exchange *exch
         .request.headers = evhttp_request_get_input_headers(asked),
         .request.body = (const char *)evbuffer_pullup(body, -1),
         .request.body_bytes = evbuffer_get_length(body),
-        .request.silence_timeout_ms = router->params->replica_timeout_ms,
+        .request.silence_timeout_ms = (uint32_t)router->params->replica_timeout_ms,
         .reading = {.run = read_body, .finish = on_body_read, .context = forward},
     };
     if (!forward->request.body && forward->request.body_bytes > 0) {

@@ -157,7 +157,7 @@ void front_explain(int status, struct buffer *json, void *context)
     struct router *router = context;
     struct problem problem = {0};
     problem_set_refusal(&problem, status, router->params->max_body_bytes);
-    router
-        ->status_counts[status > 0 && status < UPSTREAM_STATUS_LIMIT ? status : HTTP_BADREQUEST]++;
+    bool is_in_range = status > 0 && status < UPSTREAM_STATUS_LIMIT;
+    router->status_counts[is_in_range ? status : HTTP_BADREQUEST]++;
     problem_write(&problem, json);
 }

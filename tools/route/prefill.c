@@ -5,10 +5,6 @@
 
 #include "base/log.h"
 
-enum {
-    STATUS_TOO_MANY = 429
-};
-
 struct prefill {
     struct prefill_params params;
     struct tried tried;

@@ -1,7 +1,5 @@
 #include "tools/route/prefixes.h"
 
-#include <string.h>
-
 #include <xxhash.h>
 
 struct chain {

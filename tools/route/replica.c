@@ -13,7 +13,8 @@ enum {
     SILENT_CHECKS = 2
 };
 
-void replica_mark_down(struct replica *replica, const char *why)
+// Until a check succeeds.
+static void mark_down(struct replica *replica, const char *why)
 {
     if (replica->is_healthy || !replica->was_judged) {
         LOG_WARNING("replica %s is down: %s", replica->address.text, why);
@@ -28,7 +29,7 @@ void replica_note_end(struct replica *replica, enum upstream_end end, const char
 {
     replica->failure_count += end != UPSTREAM_STOPPED;
     if (end == UPSTREAM_UNREACHABLE) {
-        replica_mark_down(replica, why);
+        mark_down(replica, why);
     } else if (end != UPSTREAM_STOPPED) {
         LOG_WARNING("replica %s failed %s: %s", replica->address.text, what, why);
     }
@@ -68,11 +69,11 @@ static void on_check_end(void *argument, enum upstream_end end, const char *why)
     struct replica *replica = argument;
     const struct health_params *health = replica->health;
     if (end != UPSTREAM_COMPLETE) {
-        replica_mark_down(replica, why);
+        mark_down(replica, why);
     } else if (replica->check_status != HTTP_OK) {
         char answer[64];
         snprintf(answer, sizeof answer, "its /health answers %d", replica->check_status);
-        replica_mark_down(replica, answer);
+        mark_down(replica, answer);
     } else {
         mark_up(replica);
     }

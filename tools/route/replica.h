@@ -45,9 +45,6 @@ kvf_status replica_open(const struct origin *origin, const struct address *addre
                         const struct health_params *health, struct replica **replica);
 void replica_close(struct replica *replica);
 
-// Until a check succeeds.
-void replica_mark_down(struct replica *replica, const char *why);
-
 // Counts and logs a request that did not complete. `what` is such as "a prefill".
 void replica_note_end(struct replica *replica, enum upstream_end end, const char *what,
                       const char *why);

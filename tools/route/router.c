@@ -51,7 +51,7 @@ static void drain(struct loop *loop)
 {
     struct router *router = &loop->router;
     LOG_INFO("draining %zu requests", http_service_exchange_count(router->service));
-    wait_for_clients(loop, router->params->drain_timeout_ms);
+    wait_for_clients(loop, (uint32_t)router->params->drain_timeout_ms);
     size_t left_count = http_service_exchange_count(router->service);
     if (left_count > 0) {
         bool is_early = evtimer_pending(loop->timer, NULL);
@@ -81,8 +81,7 @@ static kvf_status watch_signals(struct loop *loop)
     return KVF_OK;
 }
 
-// libcurl goes by the precise clock. A timer on the coarse one may come before it sees anything
-// due.
+// libcurl goes by the precise clock, and a timer on the coarse one may come too early for it.
 static struct event_base *make_events(void)
 {
     struct event_config *config = event_config_new();
@@ -117,9 +116,9 @@ static kvf_status open_parts(struct loop *loop)
     struct fleet_params fleet = {
         .origins = &params->replicas,
         .prefix_memory_bytes = params->prefix_memory_bytes,
-        .dns_interval_ms = params->dns_interval_ms,
-        .health = {router->transfers, params->health_interval_ms, params->health_timeout_ms,
-                   on_silent_replica, router},
+        .dns_interval_ms = (uint32_t)params->dns_interval_ms,
+        .health = {router->transfers, (uint32_t)params->health_interval_ms,
+                   (uint32_t)params->health_timeout_ms, on_silent_replica, router},
     };
     TRY(fleet_open(&fleet, &router->fleet));
     fleet.origins = &params->prefillers;

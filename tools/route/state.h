@@ -30,7 +30,7 @@ struct router {
     uint64_t retry_count;
     uint64_t broken_count;
     uint64_t prefill_counts[PREFILL_RESULTS];
-    uint64_t complained_ns;
+    uint64_t complained_ns; // of a prefill replica, for log_is_due
 };
 
 #endif

@@ -26,7 +26,9 @@ struct upstream_head {
 };
 
 enum {
-    UPSTREAM_STATUS_LIMIT = 600
+    STATUS_TOO_MANY = 429,
+    STATUS_BAD_GATEWAY = 502,
+    UPSTREAM_STATUS_LIMIT = 600,
 };
 
 enum upstream_flow {

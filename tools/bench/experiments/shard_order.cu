@@ -1,6 +1,6 @@
 // Compares orders of bytes in the RAM pool for loads of a few layers of unequal (compressed)
-// shards. docs/architecture.md has the result. Build: nvcc -O2 -arch=sm_90 shard_order.cu (CUDA
-// 13).
+// shards. docs/performance.md has the result.
+// Build it with CUDA 13: nvcc -O2 -arch=sm_90 shard_order.cu
 #include <algorithm>
 #include <chrono>
 #include <cstdio>

@@ -1,11 +1,12 @@
-#include "tools/bench/serve/command.h"
-
+// `kvferry bench serve`: a load with reusable prefixes, on any OpenAI-compatible server.
 #include <inttypes.h>
 
 #include "base/clock.h"
 #include "base/machine.h"
 #include "base/status.h"
 #include "tools/bench/serve/load.h"
+#include "tools/commands.h"
+#include "tools/commands/flags.h"
 
 #define NOT_GIVEN UINT64_MAX
 #define FIELD(name) offsetof(struct options, name)
@@ -85,14 +86,6 @@ static kvf_status choose_workload(struct options *options)
     return KVF_OK;
 }
 
-static kvf_status check_range(const char *flag, uint64_t value, uint64_t most)
-{
-    if (value < 1 || value > most) {
-        return FAIL(KVF_INVALID, "--%s must be from 1 to %" PRIu64, flag, most);
-    }
-    return KVF_OK;
-}
-
 static kvf_status check_options(const struct options *options)
 {
     const struct workload *workload = &options->workload;
@@ -100,18 +93,16 @@ static kvf_status check_options(const struct options *options)
     if (!options->url) {
         return FAIL(KVF_INVALID, "name the server, such as --url http://127.0.0.1:8000");
     }
-    TRY(check_range(has_documents ? "documents" : "conversations", workload->conversation_count,
+    TRY(check_range(has_documents ? "documents" : "conversations", workload->conversation_count, 1,
                     MAX_COUNT));
-    TRY(check_range(has_documents ? "questions" : "turns", workload->turn_count, MAX_COUNT));
-    TRY(check_range("context-tokens", workload->context_tokens, MAX_COUNT));
-    TRY(check_range("input-tokens", workload->input_tokens, MAX_COUNT));
-    TRY(check_range("output-tokens", workload->output_tokens, MAX_COUNT));
-    TRY(check_range("vocabulary-size", workload->vocabulary_size, INT32_MAX));
-    TRY(check_range("concurrency", options->concurrency, MAX_CONCURRENCY));
-    TRY(check_range("timeout", options->timeout_s, MAX_TIMEOUT_S));
-    if (workload->seed > INT64_MAX) {
-        return FAIL(KVF_INVALID, "--seed must be at most %" PRId64, INT64_MAX);
-    }
+    TRY(check_range(has_documents ? "questions" : "turns", workload->turn_count, 1, MAX_COUNT));
+    TRY(check_range("context-tokens", workload->context_tokens, 1, MAX_COUNT));
+    TRY(check_range("input-tokens", workload->input_tokens, 1, MAX_COUNT));
+    TRY(check_range("output-tokens", workload->output_tokens, 1, MAX_COUNT));
+    TRY(check_range("vocabulary-size", workload->vocabulary_size, 1, INT32_MAX));
+    TRY(check_range("concurrency", options->concurrency, 1, MAX_CONCURRENCY));
+    TRY(check_range("timeout", options->timeout_s, 1, MAX_TIMEOUT_S));
+    TRY(check_range("seed", workload->seed, 0, INT64_MAX));
     uint64_t token_count = workload->conversation_count * workload->context_tokens;
     if (token_count * PROMPT_BYTES_PER_TOKEN > machine_memory_bytes()) {
         return FAIL(KVF_INVALID, "%" PRIu64 " tokens of prompts do not fit in memory", token_count);
