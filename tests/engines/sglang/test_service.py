@@ -30,6 +30,7 @@ def assert_only_misses(rank):
         ({"timeout_ms": "5"}, "whole number"),
         ({"timeout_ms": 60_000}, "at most 50000"),
         ({"chunk_tokens": 64}, "--page-size"),
+        ({"max_recomputes": 2}, "'max_recomputes' does not apply to SGLang"),
         ({"interface_v1": 0}, "zero-copy"),
     ],
 )

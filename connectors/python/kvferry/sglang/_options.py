@@ -23,15 +23,20 @@ _SGLANG_KEYS = (
     "prefetch_timeout_per_ki_token",
     "tp_lcm_size",
 )
+# Options of the vLLM connector that would do nothing here.
+_NOT_APPLICABLE = {
+    "chunk_tokens": "a chunk is a page: see --page-size",
+    "staging_bytes": "the pages are in host memory",
+    "handoff_timeout_ms": "there are no hand-offs",
+    "max_recomputes": "there are no hand-offs",
+}
 
 
 def read_options(extra_config: dict[str, Any]) -> Options:
     options = Options.parse({k: v for k, v in extra_config.items() if k not in _SGLANG_KEYS})
-    if options.chunk_tokens or options.staging_bytes:
-        raise InvalidError(
-            "kvferry's options chunk_tokens and staging_bytes do not apply to SGLang, where a "
-            "chunk is a page in host memory: see --page-size"
-        )
+    for name, why in _NOT_APPLICABLE.items():
+        if extra_config.get(name) is not None:
+            raise InvalidError(f"kvferry's option {name!r} does not apply to SGLang, where {why}")
     if options.timeout_ms > _MAX_TIMEOUT_MS:
         raise InvalidError(f"kvferry's option 'timeout_ms' must be at most {_MAX_TIMEOUT_MS}")
     # SGLang reads this once the backend exists, to choose the calls that copy nothing.
