@@ -22,4 +22,4 @@ class Probes:
             options = dataclasses.replace(old._options, socket=socket)
             new = Worker(options, old._layout, old._stage, old._weights)
             new._adopt(old._identity)
-            connector._worker = connector._halves[0] = new
+            connector._worker = connector._half = new

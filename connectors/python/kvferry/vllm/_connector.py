@@ -82,7 +82,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
         _specs.check_engine(vllm_config)
         self._kinds = [_specs.attention_of(group) for group in kv_cache_config.kv_cache_groups]
-        self._halves: list[Scheduler | Worker] = []
+        self._half: Scheduler | Worker | None = None  # once it has started
         self._invalid_blocks: set[int] = set()
         if role is KVConnectorRole.SCHEDULER:
             check_version("vLLM", vllm.__version__, TESTED_VERSION)
@@ -91,8 +91,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             self._weights = _hooks.watch_weights()
 
     def shutdown(self) -> None:
-        while self._halves:
-            self._halves.pop().close()
+        half, self._half = self._half, None
+        if half is not None:
+            half.close()
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -129,10 +130,10 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_kv_cache_ready(self) -> None:
         stage = get_pp_group().rank_in_group
-        self._worker = Worker(self._options, self._layout, stage, self._weights)
-        self._halves.append(self._worker)
+        self._half = self._worker = Worker(self._options, self._layout, stage, self._weights)
 
     def wait_ready(self) -> None:
+        """For benchmarks: vLLM has no such call."""
         self._worker.wait_ready()
 
     def get_handshake_metadata(self) -> RankReport:
@@ -183,11 +184,11 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], RankReport]
     ) -> None:
-        if self._halves:  # vLLM repeats the handshake when it wakes from sleep
+        if self._half is not None:  # vLLM repeats the handshake when it wakes from sleep
             return
         config, manager = self._vllm_config, self._kv_cache_manager
         sizes = [group.block_size for group in self._kv_cache_config.kv_cache_groups]
-        self._scheduler = Scheduler(
+        self._half = self._scheduler = Scheduler(
             config,
             self._options,
             identify(config, self._options, metadata, _boot_id()),
@@ -196,7 +197,6 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             rank_count=len(metadata),
             block_tokens=resolve_kv_cache_block_sizes(self._kv_cache_config, config)[0],
         )
-        self._halves.append(self._scheduler)
         manager.reset_prefix_cache = functools.partial(
             self._scheduler.reset_prefix_cache, manager.reset_prefix_cache
         )

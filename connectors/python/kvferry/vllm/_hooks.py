@@ -20,14 +20,14 @@ _WORKER_LOADERS = (
     "finish_weight_update",
 )
 
-_logs: weakref.WeakValueDictionary[int, WeightLog] = weakref.WeakValueDictionary()
+_logs: weakref.WeakSet[WeightLog] = weakref.WeakSet()
 
 
 def watch_weights() -> WeightLog:
     """A log of every weight update and adapter load in this process from now on."""
     _wrap_loaders()
     log = WeightLog()
-    _logs[id(log)] = log
+    _logs.add(log)
     return log
 
 
@@ -48,7 +48,7 @@ def _wrap_loaders() -> None:
 def _noting_change(load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        for log in _logs.values():
+        for log in _logs:
             log.note_change()
         return load(*arguments, **keywords)
 
@@ -61,8 +61,8 @@ def _noting_adapter(load: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
         before = adapter_digest(request, manager.lora_config)
         adapter = load(manager, request)
         after = adapter_digest(request, manager.lora_config)
-        for log in _logs.values():
-            source = (request.lora_int_id, request.lora_path)
+        source = (request.lora_int_id, request.lora_path)
+        for log in _logs:
             log.note_adapter(source, before or after)  # loading may have downloaded it
             log.note_adapter(source, after)
         return adapter
@@ -73,5 +73,5 @@ def _noting_adapter(load: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
 def _name_weights(_worker: Any, name: str) -> None:
     if not isinstance(name, str) or not name:
         raise InvalidError(f"kvferry_name_weights takes a name as text, not {name!r}")
-    for log in _logs.values():
+    for log in _logs:
         log.note_change(name)

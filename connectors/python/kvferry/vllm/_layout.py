@@ -78,7 +78,7 @@ class RankLayout:
 
     def stores(self, sequence: int) -> bool:
         """Replicas take the sequences in turn, so that each shard crosses the bus once."""
-        return bool(self.pages) and sequence % self._replicas == self._rank % self._replicas
+        return sequence % self._replicas == self._rank % self._replicas
 
     def block_tables(self, tables: Sequence[Table]) -> list[array[int]]:
         """The scheduler's tables as the library takes them."""

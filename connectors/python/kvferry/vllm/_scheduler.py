@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from kvferry._checkpoints import fingerprint_of_text
 from kvferry._client import Match
 from kvferry._engines import Options
 from kvferry._errors import Error, Status
+from kvferry._identity import Namespace
 from kvferry._log import logger
 from kvferry.vllm._blocks import GroupBlocks, Groups, Pins
 from kvferry.vllm._events import Advertiser
@@ -32,6 +32,7 @@ from kvferry.vllm._traits import TraitReader
 class _Pending:
     job: Job
     sequence: Sequence
+    namespace: Namespace  # which new weights replace
     pins: list[int]
     awaited_ranks: int
     status: Status = Status.OK
@@ -84,8 +85,6 @@ class Scheduler:
         )
         self._sequences: dict[str, Sequence | None] = {}
         self._pending: dict[int, _Pending] = {}
-        self._job_ids = itertools.count()
-        self._first_current_job = 0  # those before it were for other weights
         self._next = Step(number=1, identity=identity)
         self._last_change = WeightChange(0, None)
         self._first_step_since_reset: int | None = None  # of vLLM's prefix cache
@@ -125,7 +124,7 @@ class Scheduler:
         taken = self._handoffs.taken(request)
         multiple = self._handoffs.token_multiple if taken else self._block_tokens
         # To be asked again before it has run means that its load failed.
-        match = NO_MATCH if sequence.has_loaded else self._find(sequence, 1, multiple)
+        match = NO_MATCH if sequence.has_loaded else self._find(sequence, multiple, spare_tokens=1)
         sequence.match = match
         if not self._loads or request.skip_reading_external_kv:
             return 0
@@ -163,9 +162,8 @@ class Scheduler:
         first_token = match.tokens - token_count
         states = self._groups.states_at(blocks, match.tokens)
         tables, _ = self._groups.cut(blocks, first_token, match.tokens, states)
-        job = self._make_job(sequence, first_token, match.tokens, tables, [], match.stored_tokens)
-        job.request_id = request.request_id
-        self._next.jobs.append(job)
+        job = sequence.next_job(first_token, match.tokens, tables, match.stored_tokens)
+        self._queue(job, sequence, pins=[])
 
     def _sequence_of(self, request: Any) -> Sequence | None:
         if request.request_id not in self._sequences:
@@ -179,7 +177,7 @@ class Scheduler:
             self._sequences[request.request_id] = sequence
         return self._sequences[request.request_id]
 
-    def _find(self, sequence: Sequence, spare_tokens: int, multiple: int) -> Match:
+    def _find(self, sequence: Sequence, multiple: int, *, spare_tokens: int) -> Match:
         match = self._client.lookup(
             sequence.full_prompt(), spare_tokens=spare_tokens, token_multiple=multiple, local=True
         )
@@ -187,7 +185,7 @@ class Scheduler:
         return match
 
     def _held(self, sequence: Sequence) -> Match:
-        return self._find(sequence, 0, self._block_tokens)
+        return self._find(sequence, self._block_tokens, spare_tokens=0)
 
     # ---- Steps ----
 
@@ -234,7 +232,7 @@ class Scheduler:
         if sequence is not None:
             self._searches.forget(sequence)
             self._next.ended_sequences.append(sequence.id)
-            if not self._advertiser:  # which looks it up again when its last store has ended
+            if not self._advertiser:  # one would look it up again when its last store has ended
                 sequence.prompt.close()
         return self._handoffs.finish(request, sequence)
 
@@ -253,33 +251,12 @@ class Scheduler:
             for pin in pins:
                 self._pins.release(pin)
             return
-        self._next.jobs.append(self._make_job(sequence, first_token, end_token, tables, pins))
+        self._queue(sequence.next_job(first_token, end_token, tables), sequence, pins)
 
-    def _make_job(
-        self,
-        sequence: Sequence,
-        first_token: int,
-        end_token: int,
-        tables: list[Table],
-        pins: list[int],
-        stored_tokens: int = 0,
-    ) -> Job:
-        earlier_tokens = sequence.sent_tokens
-        tokens = sequence.take_unsent_tokens(max(end_token, stored_tokens))
-        job = Job(
-            next(self._job_ids),
-            sequence.id,
-            sequence.traits,
-            tokens,
-            first_token,
-            end_token,
-            tables,
-            stored_tokens,
-            earlier_tokens=earlier_tokens,
-        )
-        self._pending[job.id] = _Pending(job, sequence, pins, self._rank_count)
+    def _queue(self, job: Job, sequence: Sequence, pins: list[int]) -> None:
+        self._next.jobs.append(job)
+        self._pending[job.id] = _Pending(job, sequence, self._namespace, pins, self._rank_count)
         sequence.job_count += 1
-        return job
 
     def _take_outcome(self, outcome: Outcome) -> None:
         pending = self._pending[outcome.job]
@@ -295,7 +272,7 @@ class Scheduler:
         direction = "load" if job.is_load else "store"
         self._stats.add(direction, pending.status, job.end_token - job.first_token, pending.seconds)
         if pending.status is Status.OK:
-            if self._advertiser and not job.is_load and job.id >= self._first_current_job:
+            if self._advertiser and not job.is_load and pending.namespace is self._namespace:
                 self._advertiser.note(sequence)
         elif job.is_load:
             sequence.match = NO_MATCH
@@ -381,6 +358,5 @@ class Scheduler:
                 self._planner.drop(request_id)
             else:
                 self._planner.take_as_stored(run, 0)
-        self._first_current_job = next(self._job_ids)
         if self._advertiser:
             self._advertiser.retract_all()

@@ -10,11 +10,12 @@ from typing import Any
 from kvferry._client import Match
 from kvferry._errors import Status
 from kvferry._identity import Prompt
-from kvferry.vllm._messages import Traits
+from kvferry.vllm._messages import Job, Table, Traits
 
 NO_MATCH = Match(0, 0, 0, Status.MISS)
 
-_ids = itertools.count()
+_sequence_ids = itertools.count()
+_job_ids = itertools.count()
 
 
 @dataclass(eq=False, slots=True)
@@ -22,7 +23,7 @@ class Sequence:
     request: Any
     traits: Traits
     prompt: Prompt
-    id: int = field(default_factory=lambda: next(_ids))
+    id: int = field(default_factory=lambda: next(_sequence_ids))
     match: Match = NO_MATCH  # of the last lookup
     has_loaded: bool = False  # and has not run since
     hashed_tokens: int = 0  # in `prompt`
@@ -36,10 +37,24 @@ class Sequence:
             self.hashed_tokens = end
         return self.prompt
 
-    def take_unsent_tokens(self, end_token: int) -> array[int]:
-        tokens = self.tokens(self.sent_tokens, max(self.sent_tokens, end_token))
-        self.sent_tokens += len(tokens)
-        return tokens
+    def next_job(
+        self, first_token: int, end_token: int, tables: list[Table], stored_tokens: int = 0
+    ) -> Job:
+        """A store, or with `stored_tokens` a load. It takes the tokens that the workers lack."""
+        earlier_tokens = self.sent_tokens
+        self.sent_tokens = max(earlier_tokens, end_token, stored_tokens)
+        return Job(
+            id=next(_job_ids),
+            sequence=self.id,
+            traits=self.traits,
+            new_tokens=self.tokens(earlier_tokens, self.sent_tokens),
+            first_token=first_token,
+            end_token=end_token,
+            tables=tables,
+            stored_tokens=stored_tokens,
+            request_id=self.request.request_id if stored_tokens else "",
+            earlier_tokens=earlier_tokens,
+        )
 
     def start_over(self, prompt: Prompt) -> None:
         """In another namespace."""

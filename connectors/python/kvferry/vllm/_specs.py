@@ -26,8 +26,6 @@ _KINDS = {
     SlidingWindowManager: Attention.SLIDING,
     MambaManager: Attention.STATE,
 }
-
-
 # A token's KV in these depends on more than the tokens before it.
 _NOT_CAUSAL = {"PrefillPrefixLMAttention", "RSWAAttention"}
 # Their source gives every layer the config's number of KV heads.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kvferry._engines import Options
 from kvferry._errors import Error, InvalidError, Status
-from kvferry._identity import MAX_CHUNK_TOKENS, Attention, Namespace, Prompt
+from kvferry._identity import Attention, Namespace, Prompt
 from kvferry._log import logger
 from kvferry._pages import Op, Pages
 from kvferry.vllm._layout import RankLayout
@@ -52,7 +52,6 @@ class Worker:
                 config={},
                 dtype="bfloat16",
                 layers=specs,
-                chunk_tokens=MAX_CHUNK_TOKENS,
                 opaque_layout="state" if has_state else None,
             ) as trial:
                 Pages(self._client, trial, self._layout.pages).close()
@@ -95,7 +94,7 @@ class Worker:
             return
         try:
             prompt = self._prompt_for(job)
-            if self._layout.pages if job.is_load else self._layout.stores(job.sequence):
+            if self._layout.pages and (job.is_load or self._layout.stores(job.sequence)):
                 self._running.append((job, self._submit(job, prompt), time.perf_counter()))
             else:
                 self._end(job, Status.OK, job.end_token)
