@@ -22,21 +22,27 @@ def fingerprint_of_text(text: str) -> bytes:
     return hashlib.sha256(b"kvferry named weights 1\0" + text.encode()).digest()
 
 
-def checkpoint_path(model: str, revision: str | None, download_dir: str | None) -> Path:
+def hub_repository(model: str, download_dir: str | None = None) -> Path:
+    """Where the hub's cache keeps all revisions of a model, if it has any."""
+    from huggingface_hub import constants
+
+    return Path(download_dir or constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")]))
+
+
+def checkpoint_path(
+    model: str, revision: str | None = None, download_dir: str | None = None
+) -> Path:
     """The folder or file that an engine has loaded `model` from. It downloads nothing."""
     if Path(model).exists():
         return Path(model)
-    from huggingface_hub import constants
-
-    cache = Path(download_dir or constants.HF_HUB_CACHE)
-    repository = cache / "--".join(["models", *model.split("/")])
+    repository = hub_repository(model, download_dir)
     branch = repository / "refs" / (revision or "main")
     commit = branch.read_text().strip() if branch.is_file() else revision
     if commit and (repository / "snapshots" / commit).is_dir():
         return repository / "snapshots" / commit
     raise InvalidError(
-        f"cannot find the files of {model!r} in {cache}: identify its weights with kvferry's "
-        'option "fingerprint"'
+        f"cannot find the files of {model!r} in {repository.parent}: identify its weights with "
+        'kvferry\'s option "fingerprint"'
     )
 
 

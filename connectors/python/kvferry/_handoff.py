@@ -44,7 +44,7 @@ class Handoff(Resource):
         end_token: int | None = None,
         timeout_ms: int | None = None,
     ) -> None:
-        self._client = client
+        self._client = client  # dropping it would close this
         pointer = ctypes.c_void_p()
         start = library().kvf_give if node is None else library().kvf_take
         with client._handle as connection, prompt._handle as chain:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 MAX_CHUNK_TOKENS: int = _abi.KVF_MAX_CHUNK_TOKENS
 
+WIDE_DTYPES = ("bfloat16", "float16", "float32")
+NAMESPACE_DTYPES = (*WIDE_DTYPES, "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")  # all that the library has
 _TORCH_DTYPES = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
 
 

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING
 from kvferry import _abi
 from kvferry._convert import unsigned
 from kvferry._errors import InvalidError, UnsupportedError
-from kvferry._identity import Attention, Namespace, dtype_name
+from kvferry._identity import WIDE_DTYPES, Attention, Namespace, dtype_name
 from kvferry._library import check, library
 
 if TYPE_CHECKING:
     import torch
-
-_WIDE_FLOATS = ("bfloat16", "float16", "float32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +124,7 @@ def _describe_part(name: str, view: torch.Tensor) -> _abi.kvf_part:
 def _check_dtype(index: int, view: torch.Tensor, wanted: str) -> None:
     """bfloat16 and float16 have one size, so the library could not tell them apart."""
     found = dtype_name(view.dtype)
-    if found != wanted and found in _WIDE_FLOATS and wanted in _WIDE_FLOATS:
+    if found != wanted and found in WIDE_DTYPES and wanted in WIDE_DTYPES:
         raise InvalidError(f"layer {index} holds {found}, but the namespace's dtype is {wanted}")
 
 

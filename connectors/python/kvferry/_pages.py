@@ -41,7 +41,7 @@ class Op(Resource):
     """
 
     def __init__(self, pages: Pages, verb: str, handle: Handle) -> None:
-        self._pages = pages
+        self._pages = pages  # dropping them would close this
         self._verb = verb
         self._handle = handle
 
@@ -109,7 +109,7 @@ class Pages(Resource):
         first_layer: int = 0,
     ) -> None:
         layout = Layout(namespace, layers, first_layer)
-        self._client = client
+        self._client = client  # dropping it would close this
         self._device = layout.device
         pointer = ctypes.c_void_p()
         with client._handle as connection, namespace._handle as space:

@@ -179,7 +179,7 @@ def _describe_adapters() -> dict[str, list[str]]:
     if setting("uno_lora_path"):
         paths["uno"] = setting("uno_lora_path")
     return {
-        adapter_id: _describe_folder(checkpoint_path(path, None, None), "adapter_config.json")
+        adapter_id: _describe_folder(checkpoint_path(path), "adapter_config.json")
         for adapter_id, path in paths.items()
     }
 

@@ -7,13 +7,19 @@ from typing import Any
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName
 
 from kvferry._errors import UnsupportedError
-from kvferry._identity import Attention, LayerSpec, Namespace, dtype_name
+from kvferry._identity import (
+    NAMESPACE_DTYPES,
+    WIDE_DTYPES,
+    Attention,
+    LayerSpec,
+    Namespace,
+    dtype_name,
+)
 from kvferry.sglang._kernels import describe_kernels
 from kvferry.sglang._layouts import PoolLayout
 from kvferry.sglang._model import Model
 from kvferry.sglang._ranks import Share
 
-_WIDE_DTYPES = ("bfloat16", "float16", "float32")
 _NAME_CHARACTERS = 200
 
 # Only a lookup learns how long SGLang's window is. With the least, each page stands alone.
@@ -42,11 +48,10 @@ def make_namespace(
 ) -> Namespace:
     kv_dtype, view_dtype = _kv_dtype(config), dtype_name(layout.layers[0][0].dtype)
     pool: dict[str, Any] = {"name": name, "kv_dtype": kv_dtype, **share.place}
-    if layout.opaque or kv_dtype not in _WIDE_DTYPES or view_dtype not in _WIDE_DTYPES:
+    if layout.opaque or kv_dtype not in WIDE_DTYPES or view_dtype not in WIDE_DTYPES:
         pool["kernels"] = describe_kernels()
     # The library takes only dtypes that it knows. The true one is in the config above.
-    labels = [view_dtype, kv_dtype, "fp8_e4m3"]
-    dtype = next(each for each in labels if each in (*_WIDE_DTYPES, "fp8_e4m3", "fp8_e5m2"))
+    dtype = next((each for each in (view_dtype, kv_dtype) if each in NAMESPACE_DTYPES), "fp8_e4m3")
 
     attention = _attention(name, layout)
     window_tokens = _LEAST_WINDOW_TOKENS if attention is Attention.SLIDING else 0

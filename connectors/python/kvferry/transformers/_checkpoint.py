@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
+from kvferry._checkpoints import hub_repository
 from kvferry._errors import InvalidError
 from kvferry._identity import fingerprint
 
@@ -33,8 +33,7 @@ def candidate_folders(model: Any, checkpoint: str | os.PathLike[str] | None) -> 
         return []
     if Path(name).is_dir():
         return [Path(name)]
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    return sorted(config.parent for config in repository.glob("snapshots/*/config.json"))
+    return sorted(config.parent for config in hub_repository(name).glob("snapshots/*/config.json"))
 
 
 def identify(model: Any, folders: list[Path]) -> tuple[bytes, Path]:

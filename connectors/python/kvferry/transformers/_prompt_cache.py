@@ -97,7 +97,7 @@ class PromptCache:
         loading = self._start_loading(request, _OVERLAPPED_STAGES)
         if loading is None:
             cache = RestoredCache(request, self._shapes)
-            output = self._model.generate(**arguments, **{_model.GENERATE_CACHE_KEYWORD: cache})
+            output = self._generate_on(cache, arguments)
         else:
             cache, output = self._generate_while(loading, request, arguments)
         self.restored_tokens += cache.restored_tokens
@@ -213,24 +213,26 @@ class PromptCache:
                 logger.warning("restored nothing: %s", error)
                 return None
 
+    def _generate_on(self, cache: RestoredCache, arguments: Mapping[str, Any]) -> Any:
+        return self._model.generate(**arguments, **{_model.GENERATE_CACHE_KEYWORD: cache})
+
     def _generate_while(
         self, loading: Loading, request: Request, arguments: dict[str, Any]
     ) -> tuple[RestoredCache, Any]:
+        """Starts on the layers that have come. If a load fails, starts over on what is verified."""
         cache = RestoredCache(request, self._shapes, loading.layers, loading.await_layer)
         try:
-            return cache, self._model.generate(
-                **arguments, **{_model.GENERATE_CACHE_KEYWORD: cache}
-            )
+            return cache, self._generate_on(cache, arguments)
         except LoadFailedError:
             verified = loading.finish()
         finally:
             cache._await_layer = None
             loading.close()
         cache = RestoredCache(request, self._shapes, verified)
-        del verified
+        del verified  # so that its tensors are freed as the cache replaces them
         if arguments.get("streamer") is not None:
             arguments = arguments | {"streamer": _ResumedStreamer(arguments["streamer"])}
-        return cache, self._model.generate(**arguments, **{_model.GENERATE_CACHE_KEYWORD: cache})
+        return cache, self._generate_on(cache, arguments)
 
     def _store(self, cache: RestoredCache, prompt: Prompt, ends: list[int]) -> int:
         views, tables = as_pages(cache._layer_kv(), ends[0])

@@ -25,7 +25,7 @@ def adapter_digest(request: Any, lora_config: Any) -> bytes | None:
         lora_config.enable_mixed_moe_lora_format,
     )
     try:
-        folder = checkpoint_path(request.lora_path, None, None)
+        folder = checkpoint_path(request.lora_path)
         weights = [fingerprint(folder / name) for name in _WEIGHT_FILES if (folder / name).exists()]
         config = (folder / "adapter_config.json").read_bytes()
     except (Error, OSError, ValueError):

@@ -19,14 +19,13 @@ from kvferry._checkpoints import (
 )
 from kvferry._engines import Options
 from kvferry._errors import InvalidError, UnsupportedError
-from kvferry._identity import MAX_CHUNK_TOKENS, Attention, dtype_name, fingerprint
+from kvferry._identity import MAX_CHUNK_TOKENS, NAMESPACE_DTYPES, Attention, dtype_name, fingerprint
 from kvferry.vllm._messages import Identity, LayerReport, RankReport
 
 # Their KV is tested to be that of transformers. Another model's code may order or scale a key in
 # its own way, so its KV stays with one release of vLLM.
 PORTABLE_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 
-_NAMESPACE_DTYPES = ("bfloat16", "float16", "float32", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")
 _FORMATS_OF_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "pt")
 _FORMATS_OF_OTHER_FILES = ("mistral", "sharded_state", "runai_streamer")
 _REMEDY = 'identify them with kvferry\'s option "fingerprint"'
@@ -45,7 +44,7 @@ def identify(
     model = config.model_config
     folder = find_checkpoint(config, model, required=options.fingerprint is None)
     dtypes = [layer.dtype for layer in layers if layer.spec.attention is not Attention.STATE]
-    has_one_dtype = len(set(dtypes)) == 1 and dtypes[0] in _NAMESPACE_DTYPES
+    has_one_dtype = len(set(dtypes)) == 1 and dtypes[0] in NAMESPACE_DTYPES
     settings = describe_config(model.hf_config, folder) | _engine_settings(config, options, layers)
     if not has_one_dtype:
         settings["kvferry_kv_dtypes"] = dtypes
