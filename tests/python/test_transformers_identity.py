@@ -214,9 +214,9 @@ def test_rope_that_depends_on_the_length_is_cached_only_below_its_limit(client, 
     )
     reference = copy.deepcopy(model)
     prompts = connect(model, client)
-    for tokens, expected in [(70, 0), (40, 0), (40, 39), (70, 0), (60, 32), (60, 32)]:
+    for tokens, expected in [(70, 0), (40, 0), (40, 39), (70, 0), (60, 40), (60, 40)]:
         output, restored = generate_counting(prompts, IDS[:, :tokens], max_new_tokens=6)
-        assert restored // 32 == expected // 32
+        assert restored == expected
         assert output.equal(reference.generate(IDS[:, :tokens], max_new_tokens=6))
 
 

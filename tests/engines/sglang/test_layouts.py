@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.pool_host import mha_mxfp8
 import kvferry
 
 FROM, TO = [7, 2, 30, 11, 3], [4, 19, 0, 31, 8]
+KEYS = make_keys(len(FROM))
 ALL = [True] * len(FROM)
 MLA_LAYOUTS = ["layer_first", "page_first", "page_first_direct"]
 MHA_LAYOUTS = [*MLA_LAYOUTS, "page_head"]
@@ -61,90 +62,79 @@ def make_ranks(make_rank, tp_size, pp_size, **changes):
 
 
 def test_other_parallel_sizes_read_what_all_ranks_have_stored(make_rank):
-    keys = make_keys(len(FROM))
     whole = make_rank().entries()[FROM]
     for writer, layers, heads in make_ranks(make_rank, tp_size=2, pp_size=2):
-        assert writer.backend.batch_exists(keys) == 0
-        assert writer.store(keys, FROM) == ALL
+        assert writer.backend.batch_exists(KEYS) == 0
+        assert writer.store(KEYS, FROM) == ALL
         whole[:, layers, :, heads] = writer.entries()[FROM]
     for tp_size, pp_size in [(1, 1), (8, 1), (1, 4)]:
         for reader, layers, heads in make_ranks(make_rank, tp_size, pp_size, layout="page_head"):
-            assert_loads(reader, keys, whole[:, layers, :, heads])
+            assert_loads(reader, KEYS, whole[:, layers, :, heads])
 
 
 def test_a_replicated_head_is_stored_once(make_rank, client):
-    keys = make_keys(len(FROM))
     ranks = [rank for rank, _, _ in make_ranks(make_rank, tp_size=8, pp_size=1)]
     for rank in ranks:
-        assert rank.store(keys, FROM) == ALL
-    assert client.stat()["shards"] == len(keys) * HEADS
-    assert_loads(make_rank(), keys, torch.cat([rank.entries()[FROM] for rank in ranks[::2]], dim=3))
+        assert rank.store(KEYS, FROM) == ALL
+    assert client.stat()["shards"] == len(KEYS) * HEADS
+    assert_loads(make_rank(), KEYS, torch.cat([rank.entries()[FROM] for rank in ranks[::2]], dim=3))
 
 
-def assert_each_of_eight_ranks_gets_its_own(make_rank, pool, **changes):
-    keys = make_keys(len(FROM))
-    ranks = [make_rank(pool, tp=(rank, 8), **changes) for rank in range(8)]
+def assert_each_rank_gets_its_own(make_rank, pool, tp_size, **changes):
+    ranks = [make_rank(pool, tp=(rank, tp_size), **changes) for rank in range(tp_size)]
     for rank in ranks:
-        assert rank.store(keys, FROM) == ALL
+        assert rank.store(KEYS, FROM) == ALL
     for rank in ranks:
-        assert_loads(rank, keys, rank.entries()[FROM])
+        assert_loads(rank, KEYS, rank.entries()[FROM])
 
 
 def test_sliding_layers_with_more_heads_in_the_same_pool_are_no_replicas(make_rank, tmp_path):
     model = checkpoints.save(tmp_path, swa_num_key_value_heads=2 * HEADS)
-    assert_each_of_eight_ranks_gets_its_own(make_rank, pools.mha(head_num=1), model_path=model)
+    assert_each_rank_gets_its_own(make_rank, pools.mha(head_num=1), tp_size=8, model_path=model)
 
 
 def test_a_drafts_layers_in_the_same_pool_are_no_replicas(make_rank):
-    assert_each_of_eight_ranks_gets_its_own(make_rank, pools.mha(head_num=1, draft_layers=1))
+    assert_each_rank_gets_its_own(make_rank, pools.mha(head_num=1, draft_layers=1), tp_size=8)
 
 
 def test_mla_from_one_rank_serves_all_at_any_size(make_rank, client):
-    keys = make_keys(len(FROM))
     writer = make_rank(pools.mla(), tp=(0, 2))
-    assert writer.store(keys, FROM) == ALL
-    assert client.stat()["shards"] == len(keys)
-    assert_loads(make_rank(pools.mla(), tp=(3, 4)), keys, writer.entries()[FROM])
+    assert writer.store(KEYS, FROM) == ALL
+    assert client.stat()["shards"] == len(KEYS)
+    assert_loads(make_rank(pools.mla(), tp=(3, 4)), KEYS, writer.entries()[FROM])
 
 
 def test_mla_that_differs_by_rank_is_kept_by_rank(make_rank):
-    keys = make_keys(len(FROM))
-    ranks = [make_rank(pools.mla(), tp=(n, 2), config={"rank_replicated": False}) for n in (0, 1)]
-    for rank in ranks:
-        assert rank.store(keys, FROM) == ALL
-    for rank in ranks:
-        assert_loads(rank, keys, rank.entries()[FROM])
+    config = {"rank_replicated": False}
+    assert_each_rank_gets_its_own(make_rank, pools.mla(), tp_size=2, config=config)
 
 
 def test_stages_that_number_their_own_layers_stay_apart(make_rank):
-    keys = make_keys(len(FROM))
     stages = [make_rank(pools.mha(layers=range(1)), pp=(stage, 2)) for stage in (0, 1)]
     for stage in stages:
-        assert stage.backend.batch_exists(keys) == 0
-        assert stage.store(keys, FROM) == ALL
-        assert_loads(stage, keys, stage.entries()[FROM])
+        assert stage.backend.batch_exists(KEYS) == 0
+        assert stage.store(KEYS, FROM) == ALL
+        assert_loads(stage, KEYS, stage.entries()[FROM])
 
 
 def test_ranks_on_several_nodes_do_not_wait_for_each_other(make_rank):
-    keys = make_keys(len(FROM))
     for rank, _, _ in make_ranks(make_rank, tp_size=2, pp_size=2, later={"nnodes": 4}):
         assert rank.backend.requires_rank_local_backup
-        assert rank.backend.batch_exists(keys) == 0
-        assert rank.store(keys, FROM) == ALL
-        assert_loads(rank, keys, rank.entries()[FROM])
+        assert rank.backend.batch_exists(KEYS) == 0
+        assert rank.store(KEYS, FROM) == ALL
+        assert_loads(rank, KEYS, rank.entries()[FROM])
 
 
 @pytest.mark.parametrize("layout", MLA_LAYOUTS)
 def test_pages_in_a_kernels_own_order_serve_only_their_like(make_rank, layout):
-    keys = make_keys(len(FROM))
     pool = pools.mha(kv_cache_layout="hnd")
     writer, reader = make_rank(pool, layout=layout), make_rank(pool, layout=layout)
     assert writer.pool.storage_format_tag == "hnd"
-    assert writer.store(keys, FROM) == ALL
-    assert_loads(reader, keys, writer.entries()[FROM])
-    assert make_rank(layout=layout).backend.batch_exists(keys) == 0
+    assert writer.store(KEYS, FROM) == ALL
+    assert_loads(reader, KEYS, writer.entries()[FROM])
+    assert make_rank(layout=layout).backend.batch_exists(KEYS) == 0
     other_layout = MLA_LAYOUTS[MLA_LAYOUTS.index(layout) - 1]
-    assert make_rank(pool, layout=other_layout).backend.batch_exists(keys) == 0
+    assert make_rank(pool, layout=other_layout).backend.batch_exists(KEYS) == 0
 
 
 def test_block_scales_travel_with_their_pages(make_rank, monkeypatch):
@@ -153,12 +143,11 @@ def test_block_scales_travel_with_their_pages(make_rank, monkeypatch):
     always = property(lambda pool: True, lambda pool, value: None)
     kind = mha_mxfp8.MHATokenToKVPoolMXFP8Host
     monkeypatch.setattr(kind, "can_use_write_back_jit", always, raising=False)
-    keys = make_keys(len(FROM))
     dtype = torch.float8_e4m3fn
     pool = pools.mha(kind=MHATokenToKVPoolMXFP8, dtype=dtype, head_dim=128, page_tokens=128)
     writer, reader = (make_rank(pool, kv_dtype=dtype) for _ in "wr")
-    assert writer.store(keys, FROM) == ALL
-    assert_loads(reader, keys, writer.entries()[FROM])
+    assert writer.store(KEYS, FROM) == ALL
+    assert_loads(reader, KEYS, writer.entries()[FROM])
     for scales in ("k_scale_host", "v_scale_host"):
         stored, loaded = (getattr(rank.pool, scales).view(torch.uint8) for rank in (writer, reader))
         assert torch.equal(loaded[TO], stored[FROM])

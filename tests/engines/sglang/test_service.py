@@ -98,8 +98,7 @@ def test_a_store_that_is_absent_or_killed_is_a_miss_until_it_is_back(make_rank, 
         store.start()
         eventually(lambda: rank.store(KEYS) == ALL)
         assert rank.load(KEYS) == ALL
-        store.process.kill()
-        store.process.wait()
+        store.kill()
     store.start()
     assert caplog.text.count("'unavailable'") == 1
 

@@ -66,8 +66,7 @@ def test_salts_faults_and_clearing_cost_hits_and_never_tokens(model, store, clie
         assert engine.manage("clear_hicache_storage").success
         assert client.stat()["chunks"] == 0
 
-        store.process.kill()
-        store.process.wait()
+        store.kill()
         assert engine.generate(PROMPT) == (tokens, 0)
         flush(engine)
         store.start()

@@ -117,11 +117,11 @@ def save_image_model(folder, seed=0):
         for name, weight in model.state_dict().items()
     }
     model.save_pretrained(folder, state_dict=weights, save_original_format=False)
-    _make_image_processor().save_pretrained(folder)
+    make_image_processor().save_pretrained(folder)
     return str(folder)
 
 
-def _make_image_processor():
+def make_image_processor():
     words = {str(token): token for token in range(VOCABULARY)} | {"<image>": IMAGE_TOKEN}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

@@ -16,6 +16,8 @@ from support import DEADLINE_S
 
 CHUNK = 32
 NEW_TOKENS = 12
+PROMPT = checkpoints.make_prompt(150)
+HIT = 144  # its whole blocks
 
 
 class Answer(NamedTuple):

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 from checkpoints import make_prompt, save_adapter
-from engines import greedy
+from engines import HIT, PROMPT, greedy
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, KVEventBatch
 from vllm.lora.request import LoRARequest
@@ -12,7 +12,6 @@ import kvferry
 from support import eventually
 
 EVENTS = {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True, publisher="null")}
-PROMPT = make_prompt(150)
 
 
 class Router:
@@ -110,14 +109,14 @@ def test_blocks_follow_their_chunks_to_disk_and_go_with_a_purge_or_a_restart(
             engine.settle()
             client.flush()
         eventually(lambda: router.believes(PROMPT, ["CPU"]) == 0)
-        assert router.believes(PROMPT, ["STORAGE"]) == 144
+        assert router.believes(PROMPT, ["STORAGE"]) == HIT
 
         store.stop()
         store.start()
         eventually(lambda: engine.is_connected and client.connected)
         assert router.believes(PROMPT) == 0
-        assert engine.answer(PROMPT).cached == 144  # a hit advertises what it found
-        assert router.believes(PROMPT, ["CPU"]) == 144
+        assert engine.answer(PROMPT).cached == HIT  # a hit advertises what it found
+        assert router.believes(PROMPT, ["CPU"]) == HIT
 
         client.purge(all=True)
         eventually(lambda: router.believes(PROMPT) == 0)

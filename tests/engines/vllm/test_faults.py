@@ -4,12 +4,9 @@ import random
 
 import pytest
 from checkpoints import make_prompt
-from engines import CHUNK, greedy, reference
+from engines import CHUNK, HIT, PROMPT, greedy, reference
 
 from support import eventually
-
-PROMPT = make_prompt(150)
-HIT = 144
 
 
 def damage_chunk(store, engine, layer, token):

@@ -3,10 +3,11 @@
 import pytest
 from checkpoints import make_prompt
 from engines import greedy, reference, transfer_config
-from vllm_serve import MODEL, serve
+from vllm_serve import serve
 
 import kvferry
 from handoffs import PREFILL_PARAMS, Cluster, is_idle, prefill
+from models import SMOLLM2
 from routing import Router
 from serving import ids_of
 from support import eventually
@@ -134,7 +135,7 @@ def test_vllm_recomputes_what_is_lost_a_few_at_a_time(start, store, checkpoint):
 def test_the_router_has_either_engine_prefill_for_the_other(cluster, checkpoint):
     path = checkpoint()
     store, ours = cluster.add_store(), cluster.add_engine(path)
-    flags = ["--tokenizer", MODEL, "--served-model-name", "tiny"]
+    flags = ["--tokenizer", SMOLLM2, "--served-model-name", "tiny"]
     with serve(path, transfer_config(store.socket, OURS), *flags) as theirs:
         for side, (giver, taker) in enumerate([(theirs, ours), (ours, theirs)]):
             with Router([taker.url], prefill=[giver.url]) as router:

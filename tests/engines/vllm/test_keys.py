@@ -6,14 +6,11 @@ import checkpoints
 import pytest
 import safetensors.torch
 from checkpoints import make_prompt
-from engines import greedy, reference
+from engines import HIT, PROMPT, greedy, reference
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
 
 import kvferry
-
-PROMPT = make_prompt(150)
-HIT = 144
 
 
 def test_a_salt_and_a_tenant_keep_prompts_apart(start, store, checkpoint):

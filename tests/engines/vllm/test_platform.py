@@ -7,11 +7,8 @@ import pytest
 import torch
 import torch_platform
 import transformers
-
-torch_platform.activate()
-
-import vllm  # noqa: E402
-from vllm.lora.request import LoRARequest  # noqa: E402
+import vllm
+from vllm.lora.request import LoRARequest
 
 NEW_TOKENS = 20
 GREEDY = {"max_new_tokens": NEW_TOKENS, "do_sample": False}

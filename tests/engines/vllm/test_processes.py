@@ -7,21 +7,20 @@ import pytest
 import torch
 import transformers
 from checkpoints import make_prompt
-from engines import reference, transfer_config
-from vllm_serve import MODEL, serve
+from engines import HIT, PROMPT, reference, transfer_config
+from vllm_serve import serve
 
 import kvferry
 from kvferry.transformers import PromptCache
+from models import SMOLLM2
 from support import eventually
 
 LICENCE = (Path(__file__).parents[3] / "LICENSE").read_text()
-PROMPT = make_prompt(150)
-HIT = 144
 
 
 def test_smollm2_is_shared_by_two_servers_and_transformers_through_an_embedded_disk(folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     from_vllm, from_transformers = (
         tokenizer(LICENCE[first:]).input_ids[:600] for first in (0, 4000)
     )
@@ -29,7 +28,7 @@ def test_smollm2_is_shared_by_two_servers_and_transformers_through_an_embedded_d
     options = {"embed": True, "chunk_tokens": None, **store}
     connector = transfer_config(folder / "store.sock", options)
 
-    with serve(MODEL, connector, "--block-size", "16") as server:
+    with serve(SMOLLM2, connector, "--block-size", "16") as server:
         tokens, cached = server.answer(from_vllm)
         assert cached == 0
         eventually(lambda: server.metric("vllm:kvferry_tokens_total", direction="store") >= 592)
@@ -43,7 +42,7 @@ def test_smollm2_is_shared_by_two_servers_and_transformers_through_an_embedded_d
         assert prompts.restored_tokens == 592
     assert answers[0].tolist() == tokens
 
-    with serve(MODEL, connector, "--block-size", "64") as server:
+    with serve(SMOLLM2, connector, "--block-size", "64") as server:
         assert server.answer(from_vllm) == (tokens, 576)
         assert server.answer(from_transformers) == (answers[1].tolist(), 576)
         transfers = "vllm:kvferry_transfers_total"
@@ -54,7 +53,7 @@ def test_smollm2_is_shared_by_two_servers_and_transformers_through_an_embedded_d
 
 def test_data_parallel_ranks_share_one_embedded_store(checkpoint, folder):
     connector = transfer_config(folder / "store.sock", {"embed": True, "ram": "32MiB"})
-    flags = ["--data-parallel-size", "2", "--block-size", "16", "--tokenizer", MODEL]
+    flags = ["--data-parallel-size", "2", "--block-size", "16", "--tokenizer", SMOLLM2]
     with serve(checkpoint(), connector, *flags) as server:
         expected = reference(checkpoint(), PROMPT)
         assert server.answer(PROMPT, **{"X-data-parallel-rank": "0"}) == (expected, 0)

@@ -6,15 +6,13 @@ import checkpoints
 import pytest
 import torch
 from checkpoints import make_prompt
-from engines import CHUNK, greedy, reference
+from engines import CHUNK, HIT, PROMPT, greedy, reference
 from vllm.v1.request import RequestStatus
 
 import kvferry
 from kvferry.transformers import PromptCache
 from support import eventually
 
-PROMPT = make_prompt(150)
-HIT = 144
 TINY = {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 TINY_POOLS = {"llama": 24, "sliding": 20, "hybrid": 44, "mamba": 36}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import worker_probes
 from checkpoints import make_prompt
-from engines import CHUNK, NEW_TOKENS, greedy, reference
+from engines import CHUNK, HIT, NEW_TOKENS, PROMPT, greedy, reference
 
 import kvferry
 from kvferry.transformers import PromptCache
@@ -15,8 +15,6 @@ from kvferry.vllm import _layout
 from kvferry.vllm._identity import PORTABLE_MODEL_TYPES
 from serving import Server
 
-PROMPT = make_prompt(150)
-HIT = 144  # its whole blocks
 KINDS_BY_TYPE = {"llama": "llama", "mistral": "sliding", "gemma3_text": "hybrid"}
 
 

@@ -8,17 +8,14 @@ import tempfile
 import checkpoints
 import pytest
 import vllm
-from checkpoints import make_prompt
-from engines import reference, transfer_config
+from engines import HIT, PROMPT, reference, transfer_config
 from vllm.config import PoolerConfig, SpeculativeConfig
 from vllm.model_executor.layers.attention import Attention, PrefillPrefixLMAttention
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 import kvferry
 from kvferry._engines import Options
 from kvferry.vllm import _identity
-
-PROMPT = make_prompt(150)
-HIT = 144
 
 
 def test_without_a_store_it_embeds_one_whose_disk_outlives_the_engine(
@@ -55,8 +52,6 @@ def test_what_cannot_work_is_refused_by_name(
 
 
 def test_a_cache_kind_that_it_does_not_know_is_refused(start, store, checkpoint, monkeypatch):
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-
     class OwnRules(FullAttentionManager):
         pass
 
@@ -69,7 +64,7 @@ def test_a_model_that_needs_every_prompt_computed_whole_is_refused(
     start, store, folder, checkpoint, monkeypatch
 ):
     path = checkpoints.save(folder / "model")
-    checkpoints._make_image_processor().tokenizer.save_pretrained(path)
+    checkpoints.make_image_processor().tokenizer.save_pretrained(path)
     mean = {"runner": "pooling", "pooler_config": PoolerConfig(seq_pooling_type="MEAN")}
     with pytest.raises(kvferry.UnsupportedError, match="pools all tokens"):
         start(path, store, skip_tokenizer_init=False, **mean)
@@ -112,9 +107,8 @@ def test_a_model_that_is_not_known_to_match_transformers_keeps_to_itself(
     path = checkpoints.save(folder / "model", "other")
     engine = start(path, store)
     assert [engine.answer(PROMPT).cached for _ in range(2)] == [0, HIT]
-    assert (
-        store.stat()["namespaces"][0]["description"]["config"]["kvferry_vllm"] == vllm.__version__
-    )
+    config = store.stat()["namespaces"][0]["description"]["config"]
+    assert config["kvferry_vllm"] == vllm.__version__
 
 
 def test_it_works_beside_another_connector(start, start_store, checkpoint):

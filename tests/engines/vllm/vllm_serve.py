@@ -15,8 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support import DEADLINE_S
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 class Server:
     def __init__(self, port):
