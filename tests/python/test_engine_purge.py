@@ -18,7 +18,9 @@ def test_purged_kv_comes_back_from_no_block_of_the_device(checkpoint, store, cli
         cold = ask("secret")
         ask("spared")
         assert sources(ask("secret")) == (len(PROMPT) - 1, 0, 0)
+        assert client.purge_mark == 0
         assert client.purge(salt="secret") > 0
+        assert client.purge_mark > 0
 
         computed = ask("secret")
         assert sources(computed) == (0, 0, 0)

@@ -253,6 +253,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvf_client_flush": (_status, _object, c_uint32),
     "kvf_client_stat": (_status, _object, c_uint32, _result),
     "kvf_client_next_change": (_status, _object, POINTER(kvf_change)),
+    "kvf_client_purge_mark": (c_uint64, _object),
     "kvf_client_purge": (_status, _object, POINTER(kvf_purge_params), POINTER(c_uint64)),
     "kvf_client_close": (None, _object),
     "kvf_rank_heads": (_status, c_uint32, c_uint32, c_uint32, POINTER(c_uint32), POINTER(c_uint32)),

@@ -122,6 +122,12 @@ class Client(Resource):
         with self._handle as client:
             return bool(library().kvf_client_connected(client))
 
+    @property
+    def purge_mark(self) -> int:
+        """Rises with every purge of the store, by anyone. It is 0 if the client only looks up."""
+        with self._handle as client:
+            return int(library().kvf_client_purge_mark(client))
+
     def wait_ready(self, *, timeout_ms: int = 60_000) -> None:
         """Waits until a store is connected and its RAM is pinned for the pages registered so far.
 
