@@ -3,6 +3,7 @@
 #define KVFERRY_BASE_CLOCK_H
 
 #include <stdint.h>
+#include <sys/time.h>
 
 #define NS_PER_MS ((uint64_t)1000 * 1000)
 #define NS_PER_SECOND (1000 * NS_PER_MS)
@@ -21,5 +22,8 @@ static inline uint64_t deadline_after_ms(uint64_t timeout_ms)
 
 // Rounded up, and 0 once the deadline has passed.
 uint32_t ms_until(uint64_t deadline_ns);
+
+// As a pointer, which is how libevent takes it.
+#define TIMEVAL_OF_MS(ms) (&(struct timeval){(time_t)((ms) / 1000), (ms) % 1000 * 1000L})
 
 #endif

@@ -230,7 +230,7 @@ kvf_status http_service_open(struct event_base *events, const struct http_servic
     *service = (struct http_service){
         .params = *params,
         .events = events,
-        .idle_timeout = {params->idle_timeout_ms / 1000, params->idle_timeout_ms % 1000 * 1000L},
+        .idle_timeout = *TIMEVAL_OF_MS(params->idle_timeout_ms),
     };
     kvf_status status = http_open(events, params->address, &service->server);
     if (status != KVF_OK) {

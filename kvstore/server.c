@@ -83,7 +83,7 @@ static void wait_for_events(struct server *server, uint64_t deadline_ns)
         event_del(server->timer);
     } else {
         uint32_t wait_ms = ms_until(deadline_ns);
-        event_add(server->timer, &(struct timeval){wait_ms / 1000, wait_ms % 1000 * 1000L});
+        event_add(server->timer, TIMEVAL_OF_MS(wait_ms));
     }
     event_base_loop(server->connections.events, EVLOOP_ONCE);
 }

@@ -4,7 +4,7 @@
 
 #include "base/private_fd.h"
 #include "base/status.h"
-#include "transport/address.h"
+#include "transport/resolver.h"
 #include "transport/state.h"
 
 // While a link is dialling, `readable` is whichever event it waits for.

@@ -55,7 +55,7 @@ static void take_turn(struct loop *loop, uint64_t deadline_ns)
 {
     if (deadline_ns != NO_DEADLINE) {
         uint32_t wait_ms = ms_until(deadline_ns);
-        event_add(loop->timer, &(struct timeval){wait_ms / 1000, wait_ms % 1000 * 1000L});
+        event_add(loop->timer, TIMEVAL_OF_MS(wait_ms));
     }
     event_base_loop(loop->events, EVLOOP_ONCE | (loop->has_events ? EVLOOP_NONBLOCK : 0));
     for (int i = 0; loop->has_events && i < EVENTS_PER_TURN; i++) {

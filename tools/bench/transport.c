@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/address.h"
 #include "base/clock.h"
 #include "base/private_fd.h"
 #include "base/status.h"
@@ -14,7 +15,6 @@
 #include "kvstore/core/pool.h"
 #include "tools/bench/bench.h"
 #include "tools/bench/transport_node.h"
-#include "transport/address.h"
 #include "transport/manners.h"
 
 static const struct {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/metrics.h"
 #include "base/status.h"
@@ -85,7 +86,7 @@ static void end_lookup(struct source *source, const char *failure)
     source->fleet->lookup_failure_count += source->is_failing;
     if (source->is_failing || !source->origin->is_numeric) {
         uint32_t delay_ms = source->fleet->params.dns_interval_ms;
-        event_add(source->lookup_due, &(struct timeval){delay_ms / 1000, delay_ms % 1000 * 1000L});
+        event_add(source->lookup_due, TIMEVAL_OF_MS(delay_ms));
     }
     lookup_close(source->lookup);
     source->lookup = NULL;

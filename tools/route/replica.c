@@ -6,6 +6,7 @@
 #include <event2/http.h>
 #include <xxhash.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/status.h"
 
@@ -46,7 +47,7 @@ static void mark_up(struct replica *replica)
 
 static void schedule_check(struct replica *replica, uint32_t delay_ms)
 {
-    event_add(replica->check_due, &(struct timeval){delay_ms / 1000, delay_ms % 1000 * 1000L});
+    event_add(replica->check_due, TIMEVAL_OF_MS(delay_ms));
 }
 
 static bool on_check_head(void *argument, const struct upstream_head *head)

@@ -1,5 +1,6 @@
 // The event loop, from the first request to the end of the drain.
 #include "tools/route/router.h"
+#include "base/clock.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -41,7 +42,7 @@ static void on_silent_replica(void *router, struct replica *replica)
 static void wait_for_clients(struct loop *loop, uint32_t timeout_ms)
 {
     loop->must_move_on = false;
-    event_add(loop->timer, &(struct timeval){timeout_ms / 1000, timeout_ms % 1000 * 1000L});
+    event_add(loop->timer, TIMEVAL_OF_MS(timeout_ms));
     while (!loop->must_move_on && http_service_exchange_count(loop->router.service) > 0) {
         event_base_loop(loop->events, EVLOOP_ONCE);
     }

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/status.h"
 
 enum {
@@ -56,7 +57,7 @@ static int set_timer(CURLM *multi, long timeout_ms, void *argument)
     if (timeout_ms < 0) {
         event_del(transfers->timer);
     } else {
-        event_add(transfers->timer, &(struct timeval){timeout_ms / 1000, timeout_ms % 1000 * 1000});
+        event_add(transfers->timer, TIMEVAL_OF_MS(timeout_ms));
     }
     return 0;
 }

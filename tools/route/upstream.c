@@ -7,6 +7,7 @@
 #include <event2/http.h>
 
 #include "base/buffer.h"
+#include "base/clock.h"
 #include "base/status.h"
 #include "tools/route/headers.h"
 
@@ -214,7 +215,7 @@ kvf_status upstream_open(struct transfers *transfers, const char *address, const
         .watcher = watcher,
         .wants_plain_answer = request->wants_plain_answer,
         .silence = evtimer_new(transfers_events(transfers), on_silence, upstream),
-        .silence_timeout = {timeout_ms / 1000, timeout_ms % 1000 * 1000L},
+        .silence_timeout = *TIMEVAL_OF_MS(timeout_ms),
         .head.headers = TAILQ_HEAD_INITIALIZER(upstream->head.headers),
     };
     bool is_ready = upstream->transfer.handle && upstream->silence &&

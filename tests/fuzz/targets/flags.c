@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/address.h"
 #include "base/text.h"
 #include "kvstore/config.h"
 #include "tests/fuzz/fuzz.h"
 #include "tools/commands/serve_options.h"
 #include "tools/route/origins.h"
-#include "transport/address.h"
 #include "transport/cards.h"
 
 enum {

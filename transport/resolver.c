@@ -1,4 +1,4 @@
-#include "transport/address.h"
+#include "transport/resolver.h"
 
 #include <errno.h>
 #include <stdatomic.h>

@@ -1,6 +1,6 @@
 // Resolves a peer's address without waiting for DNS.
-#ifndef KVFERRY_TRANSPORT_ADDRESS_H
-#define KVFERRY_TRANSPORT_ADDRESS_H
+#ifndef KVFERRY_TRANSPORT_RESOLVER_H
+#define KVFERRY_TRANSPORT_RESOLVER_H
 
 #include "base/address.h"
 #include "transport/transport.h"
