@@ -93,6 +93,7 @@ static kvf_status start_node(struct fleet *fleet, struct node *node, struct buff
     const struct bench *bench = fleet->bench;
     struct path socket = path_format("%s/node%td", bench->directory.text, node - fleet->nodes);
     struct path ram = path_format("%ju", (uintmax_t)fleet->ram_bytes);
+    const char *transport = fleet->transport ? fleet->transport : fleet->bench->transport.backend;
     const char *flags[] = {"--ram",
                            ram.text,
                            "--listen",
@@ -103,8 +104,8 @@ static kvf_status start_node(struct fleet *fleet, struct node *node, struct buff
                            "lo",
                            "--log-level",
                            "error",
-                           fleet->transport ? "--transport" : NULL,
-                           fleet->transport,
+                           transport ? "--transport" : NULL,
+                           transport,
                            NULL};
     TRY(kvf_client_open(&KVF_INIT(kvf_client_params, .socket_path = socket.text,
                                   .store_flags = flags, .flags = KVF_CLIENT_EMBED,
@@ -361,8 +362,9 @@ static kvf_status report_trace(struct bench *bench, const struct trace *trace)
 
 kvf_status bench_peers(struct bench *bench)
 {
-    TRY(report_loads(bench, "ucx"));
-    TRY(report_loads(bench, "libfabric"));
+    const char *chosen = bench->transport.backend;
+    TRY(report_loads(bench, chosen ? chosen : "ucx"));
+    TRY(chosen ? KVF_OK : report_loads(bench, "libfabric"));
     TRY(report_lookups(bench, 4));
     TRY(report_lookups(bench, MAX_NODES));
     if (!bench->trace_path) {

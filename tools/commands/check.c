@@ -22,7 +22,7 @@ struct check_flags {
 static const struct flag flags[] = {
     {"disk", OPTION_LIST, offsetof(struct check_flags, disks), "DIR",
      "a directory of the disk tier"},
-    {"repair", OPTION_SWITCH, offsetof(struct check_flags, repair), NULL,
+    {"check/repair", OPTION_SWITCH, offsetof(struct check_flags, repair), NULL,
      "remove what is damaged, and rebuild a damaged index"},
     {0},
 };

@@ -25,13 +25,13 @@ struct replay_flags {
 #define FIELD(name) offsetof(struct replay_flags, name)
 
 static const struct flag flags[] = {
-    {"capacity-blocks", OPTION_COUNT, FIELD(capacity), "N",
+    {"replay/capacity-blocks", OPTION_COUNT, FIELD(capacity), "N",
      "the size of the cache (default: sizes up to all of the trace)"},
     {"replay/block-tokens", OPTION_COUNT, FIELD(block_tokens), "N",
      "tokens behind each of the hash_ids (default: 512)"},
-    {"token-size", OPTION_SIZE, FIELD(token_bytes), "SIZE",
+    {"replay/token-size", OPTION_SIZE, FIELD(token_bytes), "SIZE",
      "a token's KV, to show sizes in bytes; 128KiB for Llama-3.1-8B"},
-    {"svg", OPTION_TEXT, FIELD(svg_path), "FILE", "draw the curve there too"},
+    {"replay/svg", OPTION_TEXT, FIELD(svg_path), "FILE", "draw the curve there too"},
     {"json", OPTION_SWITCH, FIELD(wants_json), NULL, "print one JSON object"},
     {0},
 };

@@ -117,7 +117,10 @@ static kvf_status find_provider(struct rail *rail)
         rail->info = find_on(providers[card->kind][i], card);
     }
     if (!rail->info) {
-        host->set_error("no provider can read through it: see `fi_info`, and unset FI_PROVIDER");
+        host->set_error(
+            card->kind == CARD_SHARED_MEMORY
+                ? "no provider can read through it: enlarge /dev/shm, or unset FI_PROVIDER"
+                : "no provider can read through it: see `fi_info`, and unset FI_PROVIDER");
         return KVF_UNSUPPORTED;
     }
     return KVF_OK;
