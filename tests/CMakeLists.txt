@@ -49,7 +49,7 @@ target_sources(test_etcd PRIVATE support/etcd_server.c)
 add_dependencies(test_etcd kvferry_etcd)
 # The slowest begin first, or one would be left to end alone.
 set_tests_properties(transport handoff_layouts handoffs lifecycle peer_faults PROPERTIES COST 100)
-set_tests_properties(model_kernels_cpu model_kernels_steps PROPERTIES LABELS threaded)
+set_tests_properties(api_failure model_kernels_steps thread_pool PROPERTIES LABELS threaded)
 target_link_options(test_pinning PRIVATE LINKER:--wrap=populate_memory)
 target_link_options(test_in_flight PRIVATE LINKER:--wrap=kv_cpu_kernel)
 target_sources(test_route_choice PRIVATE ${PROJECT_SOURCE_DIR}/tools/route/chooser.c

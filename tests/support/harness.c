@@ -1,5 +1,6 @@
 #include "tests/support/harness.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
@@ -325,4 +326,16 @@ void pause_or_fail(uint64_t deadline_ns, const char *condition, const char *file
         _fail(file, line);
     }
     poll(NULL, 0, 2);
+}
+
+size_t count_entries(pid_t pid, const char *folder)
+{
+    DIR *listing = opendir(path_format("/proc/%d/%s", (int)pid, folder).text);
+    ASSERT(listing);
+    size_t count = 0;
+    while (readdir(listing)) {
+        count++;
+    }
+    closedir(listing);
+    return count;
 }

@@ -33,6 +33,7 @@ enum {
 
 // Flags for start_store, or for an embedded store.
 #define FLAGS(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define NO_FLAGS ((const char *const[]){NULL})
 
 // `start` must call set_up_world.
 #define TEST_AFTER(start, function)                                                                \
@@ -97,5 +98,8 @@ pid_t fork_child(void (*body)(void *), void *argument);
 void check_status(kvf_status status, kvf_status expected, const char *file, int line);
 void check_text(const char *text, const char *words, const char *file, int line);
 void pause_or_fail(uint64_t deadline_ns, const char *condition, const char *file, int line);
+
+// In /proc/PID/fd and the like.
+size_t count_entries(pid_t pid, const char *folder);
 
 #endif

@@ -1,6 +1,5 @@
 #include "tests/support/transport_rig.h"
 
-#include <dirent.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -263,16 +262,4 @@ const char *write_key_file(const char *name, const char *text)
     *path = path_format("%s/%s", rig.directory.text, name);
     assert_ok(write_text_file(path->text, text));
     return path->text;
-}
-
-size_t count_entries(pid_t pid, const char *folder)
-{
-    DIR *listing = opendir(path_format("/proc/%d/%s", (int)pid, folder).text);
-    ASSERT(listing);
-    size_t count = 0;
-    while (readdir(listing)) {
-        count++;
-    }
-    closedir(listing);
-    return count;
 }

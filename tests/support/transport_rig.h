@@ -59,7 +59,4 @@ bool is_blank(uint64_t offset, uint64_t size_bytes);
 // Returns its path, which lasts for the test.
 const char *write_key_file(const char *name, const char *text);
 
-// In /proc/PID/fd and the like.
-size_t count_entries(pid_t pid, const char *folder);
-
 #endif

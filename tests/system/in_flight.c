@@ -5,11 +5,9 @@
 
 #include "kernels/kv/cpu.h"
 #include "tests/support/oracle.h"
+#include "tests/support/wrap.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-const struct kv_cpu_kernel *__real_kv_cpu_kernel(size_t index);
-const struct kv_cpu_kernel *__wrap_kv_cpu_kernel(size_t index);
-// NOLINTEND(bugprone-reserved-identifier)
+WRAP(kv_cpu_kernel);
 
 enum {
     LENGTH = 2000
@@ -20,14 +18,14 @@ static atomic_int held_count;
 static struct rank *rank;
 static struct text *text;
 
-const struct kv_cpu_kernel *__wrap_kv_cpu_kernel(size_t index)
+const struct kv_cpu_kernel *fake_kv_cpu_kernel(size_t index)
 {
     held_count++;
     while (holds_copies) {
         poll(NULL, 0, 1);
     }
     held_count--;
-    return __real_kv_cpu_kernel(index);
+    return real_kv_cpu_kernel(index);
 }
 
 static void let_copies_run(void *unused)

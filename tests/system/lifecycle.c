@@ -1,5 +1,4 @@
 // Starting, embedding, forking and being killed.
-#include <dirent.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
@@ -120,25 +119,13 @@ static void a_store_that_cannot_be_embedded_is_an_error(void **state)
                  "in use by another store");
 }
 
-static size_t count_descriptors(pid_t process)
-{
-    size_t count = 0;
-    DIR *directory = opendir(path_format("/proc/%d/fd", process).text);
-    ASSERT(directory != NULL);
-    while (readdir(directory)) {
-        count++;
-    }
-    closedir(directory);
-    return count;
-}
-
 static void a_store_killed_fifty_times_starts_again(void **state)
 {
     start_store(DISK_FLAGS);
     make_engine();
     store_text(rank, text);
     assert_ok(kvf_client_flush(world.client, PATIENCE_MS));
-    size_t descriptor_count = count_descriptors(getpid());
+    size_t descriptor_count = count_entries(getpid(), "fd");
     for (uint32_t round = 1; round <= KILLS; round++) {
         struct text *busy = make_text(model, (struct text){.length = 100, .topic = round});
         kvf_transfer_params params = transfer_of(rank, busy);
@@ -153,7 +140,7 @@ static void a_store_killed_fifty_times_starts_again(void **state)
         restore_text(rank, busy); // whatever survived is right
     }
     assert_int_equal(restore_text(rank, text), LENGTH);
-    assert_int_equal(count_descriptors(getpid()), descriptor_count);
+    assert_int_equal(count_entries(getpid(), "fd"), descriptor_count);
     assert_int_equal(count_mappings(getpid(), "kvferry-pool"), 1);
 }
 
@@ -233,12 +220,12 @@ static void an_embedding_engine_killed_fifty_times_starts_again(void **state)
 static void an_engine_killed_fifty_times_leaves_nothing_in_the_store(void **state)
 {
     start_store(DISK_FLAGS);
-    size_t descriptor_count = count_descriptors(world.store);
+    size_t descriptor_count = count_entries(world.store, "fd");
     start_and_kill_engines();
     assert_nothing_is_pinned();
     EVENTUALLY(stat_of("clients", NULL) == 1)
         ;
-    assert_int_equal(count_descriptors(world.store), descriptor_count);
+    assert_int_equal(count_entries(world.store, "fd"), descriptor_count);
 }
 
 int main(int count, char **arguments)

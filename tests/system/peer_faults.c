@@ -13,7 +13,6 @@
 #include "tests/support/raw_client.h"
 #include "transport/transport.h"
 
-#define NO_FLAGS ((const char *const[]){NULL})
 #define IMPATIENT FLAGS("--peer-timeout-ms", "100", "--peer-stall-ms", "1000")
 
 static struct text *text;

@@ -11,8 +11,6 @@ enum {
     CHUNKS_IN_2_MIB = 2 * MIB / SMALL_CHUNK_BYTES,
 };
 
-#define NO_FLAGS ((const char *const[]){NULL})
-
 static void start_with_disk(size_t index)
 {
     enter_node(index);

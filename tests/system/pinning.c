@@ -1,21 +1,20 @@
 // A large pool serves before it is faulted in. The build wraps that step so that it can be held.
 #include <poll.h>
 
+#include "base/machine.h"
 #include "tests/support/oracle.h"
+#include "tests/support/wrap.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-void __real_populate_memory(void *memory, size_t size_bytes);
-void __wrap_populate_memory(void *memory, size_t size_bytes);
-// NOLINTEND(bugprone-reserved-identifier)
+WRAP(populate_memory);
 
 static atomic_bool holds_populating;
 
-void __wrap_populate_memory(void *memory, size_t size_bytes)
+void fake_populate_memory(void *memory, size_t size_bytes)
 {
     while (holds_populating) {
         poll(NULL, 0, 1);
     }
-    __real_populate_memory(memory, size_bytes);
+    real_populate_memory(memory, size_bytes);
 }
 
 static void let_populating_run(void *unused)
