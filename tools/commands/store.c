@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <signal.h>
 
 #include "base/log.h"
@@ -5,6 +6,14 @@
 #include "base/status.h"
 #include "kvstore/server.h"
 #include "tools/commands.h"
+
+// Once a large block is freed, glibc serves such blocks from its heap, where the buffers of lost
+// peers stay resident. Fixed thresholds give them back.
+static void keep_heap_small(void)
+{
+    mallopt(M_MMAP_THRESHOLD, (int)MIB);
+    mallopt(M_TRIM_THRESHOLD, (int)(2 * MIB));
+}
 
 static kvf_status serve(const struct store_config *config)
 {
@@ -14,6 +23,7 @@ static kvf_status serve(const struct store_config *config)
     sigaddset(&stops, SIGINT);
     sigprocmask(SIG_BLOCK, &stops, NULL);
     prepare_to_serve();
+    keep_heap_small();
 
     struct server *server = NULL;
     TRY(server_start(config, &server));
