@@ -3,7 +3,9 @@
 For a new release, `python test_released.py VERSION` adds its folder to tests/released.
 """
 
+import ctypes
 import hashlib
+import json
 import re
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import pytest
 import torch
 
 import kvferry
+from kvferry import _abi
 from kvferry._library import library_path
 from support import run, same_bits
 
@@ -27,6 +30,25 @@ DTYPES = (torch.bfloat16, torch.float32)  # coded, and raw
 def exported():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", library_path()], text=True)
     return set(re.findall(r" [^A ] (\S+)$", listing, re.MULTILINE))
+
+
+def layouts():
+    """From the binding, which test_abi.py holds against the header."""
+    constants = {name: value for name, value in vars(_abi).items() if name.startswith("KVF_")}
+    for kind in kvferry.Status, kvferry.Attention, kvferry.Tier:
+        constants |= {f"{kind.__name__}.{each.name}": each.value for each in kind}
+    structures = {
+        name: {
+            "size": ctypes.sizeof(structure),
+            "fields": {
+                field: f"{getattr(structure, field).offset}+{getattr(structure, field).size}"
+                for field, _ in structure._fields_
+            },
+        }
+        for name, structure in vars(_abi).items()
+        if name.startswith("kvf_") and hasattr(structure, "_fields_")
+    }
+    return {"constants": constants, "structures": structures}
 
 
 def make_space(dtype):
@@ -73,6 +95,19 @@ def test_no_symbol_is_gone(release):
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_constants_stay_and_structures_grow_only_past_their_padding(release):
+    old, new = json.loads((release / "layouts.json").read_text()), layouts()
+    assert old["constants"].items() <= new["constants"].items()
+    assert old["structures"]
+    for name, was in old["structures"].items():
+        fields = new["structures"][name]["fields"]
+        assert was["fields"].items() <= fields.items()
+        for added in fields.keys() - was["fields"].keys():
+            assert "size" in fields, f"{name} cannot grow"
+            assert int(fields[added].partition("+")[0]) >= was["size"], f"{name}.{added}"
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_its_directory_opens_whole(release, folder):
     subprocess.run(["tar", "-xf", release / "disk.tar.gz", "-C", folder], check=True)
     with open_store(folder) as client:
@@ -91,6 +126,7 @@ def test_its_directory_opens_whole(release, folder):
 def add_release(release):
     release.mkdir(exist_ok=True)
     (release / "symbols.txt").write_text("".join(f"{each}\n" for each in sorted(exported())))
+    (release / "layouts.json").write_text(json.dumps(layouts(), indent=1) + "\n")
     with tempfile.TemporaryDirectory(prefix="kvf-") as path:
         with open_store(Path(path)) as client:
             for dtype in DTYPES:
