@@ -140,14 +140,16 @@ def test_a_prompt_is_handed_from_one_node_to_another(two_nodes):
     space = make_namespace()
     prompt = kvferry.Prompt(space, range(64))
     with kvferry.Client(two_nodes[0].socket) as here, kvferry.Client(two_nodes[1].socket) as there:
-        give = kvferry.Handoff(here, prompt, 2**63 + 1)
+        give = kvferry.Handoff.give(here, prompt, 2**63 + 1)
         node = give.wait().node
-        take = kvferry.Handoff(there, prompt, 2**63 + 1, node=node)
+        take = kvferry.Handoff.take(there, prompt, 2**63 + 1, node=node)
         assert take.poll().status is kvferry.Status.PENDING
         kvferry.Pages(here, space, plain_layers()).store(prompt, range(4)).wait()
         give.finish()
         taken = take.wait()
         assert (taken.status, taken.tokens, taken.peer_tokens) == (kvferry.Status.OK, 64, 64)
         assert there.lookup(prompt, local=True).tokens == 64
-        stranger = kvferry.Handoff(here, kvferry.Prompt(space, [7]), 5, node="nowhere:1").wait()
+        stranger = kvferry.Handoff.take(
+            here, kvferry.Prompt(space, [7]), 5, node="nowhere:1"
+        ).wait()
         assert "no member" in stranger.cause

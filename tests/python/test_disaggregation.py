@@ -137,7 +137,7 @@ def test_a_decode_loads_what_has_come_while_others_run(blocks, cluster, checkpoi
         layers=[kvferry.LayerSpec(2, 2 * 16 * 4)] * 4,
     )
     with kvferry.Client(giver.store.socket) as client, ThreadPoolExecutor(1) as pool:
-        give = kvferry.Handoff(client, kvferry.Prompt(space, LONG), int(HANDOFF, 16))
+        give = kvferry.Handoff.give(client, kvferry.Prompt(space, LONG), int(HANDOFF, 16))
         asked = pool.submit(taker.complete, LONG, kv_transfer_params=early(giver.store))
         eventually(lambda: taker.store.stat()["hit_tokens"]["ram"] == 512)
         assert taker.metric("engine_steps_total") == 0

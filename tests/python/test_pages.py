@@ -64,7 +64,13 @@ def test_one_layout_reads_what_another_wrote(client, space, prompt, kv, device, 
     source = Pool(writer, 16, device).fill(kv)
     assert client.lookup(prompt).status is kvferry.Status.MISS
     kvferry.Pages(client, space, source.layers).store(prompt, source.table).wait()
-    in_ram = kvferry.Match(TOKENS, TOKENS, TOKENS, kvferry.Status.OK, ram_prefix_tokens=TOKENS)
+    in_ram = kvferry.Match(
+        tokens=TOKENS,
+        stored_tokens=TOKENS,
+        ram_tokens=TOKENS,
+        ram_prefix_tokens=TOKENS,
+        status=kvferry.Status.OK,
+    )
     assert client.lookup(prompt) == in_ram
 
     target = Pool(reader, 7, device, padding=3)

@@ -30,7 +30,7 @@ def _take_text(pointer: ctypes.c_void_p) -> str:
         ctypes.CDLL(None).free(pointer)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Match:
     """The result of a lookup. It is true for a hit; otherwise `status` says why not."""
 
@@ -162,14 +162,14 @@ class Client(Resource):
             if status is Status.INVALID:
                 check(status.value)
         return Match(
-            match.tokens,
-            match.stored_tokens,
-            match.ram_tokens,
-            status,
-            match.peer_tokens,
-            match.peers_unasked,
-            match.ram_prefix_tokens,
-            match.fetch_ms,
+            status=status,
+            tokens=match.tokens,
+            stored_tokens=match.stored_tokens,
+            ram_tokens=match.ram_tokens,
+            peer_tokens=match.peer_tokens,
+            peers_unasked=match.peers_unasked,
+            ram_prefix_tokens=match.ram_prefix_tokens,
+            fetch_ms=match.fetch_ms,
         )
 
     def prefetch(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvferry import _abi
@@ -23,39 +24,73 @@ class HandoffState:
     cause: str  #: of a failure
 
 
-class Handoff(Resource):
-    """Without a `node` it gives the prompt: wait for its lease, store the KV, and `finish`.
+def _params(
+    handoff_id: int, end_token: int | None, timeout_ms: int | None, flags: int
+) -> _abi.kvf_handoff_params:
+    return _abi.kvf_handoff_params(
+        id=unsigned("handoff_id", handoff_id, bits=64),
+        end_token=unsigned("end_token", end_token),
+        timeout_ms=unsigned("timeout_ms", timeout_ms),
+        flags=flags,
+    )
 
-    With the giver's `node` it takes the prompt, bringing the chunks here as they are stored; look
-    up and load as usual. `handoff_id` is random and never used again. An `early` take may come
-    before the give, and a give with `no_wait` is BUSY if the store has no room at once. Closing
-    either ends the lease, unless it is a finished give.
+
+class Handoff(Resource):
+    """One side of a hand-off, made by `give` or `take`.
+
+    `handoff_id` is random and never used again. Closing either side ends the lease, unless it is
+    a finished give.
     """
 
-    def __init__(
-        self,
+    @classmethod
+    def give(
+        cls,
         client: Client,
         prompt: Prompt,
         handoff_id: int,
         *,
-        node: str | None = None,
-        early: bool = False,
         no_wait: bool = False,
         end_token: int | None = None,
         timeout_ms: int | None = None,
+    ) -> Handoff:
+        """Wait for its lease, store the KV, and `finish`.
+
+        With `no_wait` it is BUSY if the store has no room at once.
+        """
+        params = _params(handoff_id, end_token, timeout_ms, _abi.KVF_HANDOFF_NO_WAIT * no_wait)
+        return cls(library().kvf_give, client, prompt, params)
+
+    @classmethod
+    def take(
+        cls,
+        client: Client,
+        prompt: Prompt,
+        handoff_id: int,
+        *,
+        node: str,
+        early: bool = False,
+        end_token: int | None = None,
+        timeout_ms: int | None = None,
+    ) -> Handoff:
+        """Brings the chunks here from the giver's `node` as they are stored; load them as usual.
+
+        An `early` take may come before the give.
+        """
+        params = _params(handoff_id, end_token, timeout_ms, _abi.KVF_HANDOFF_EARLY * early)
+        params.node = text("node", node)
+        return cls(library().kvf_take, client, prompt, params)
+
+    def __init__(
+        self,
+        start: Callable[..., int],
+        client: Client,
+        prompt: Prompt,
+        params: _abi.kvf_handoff_params,
     ) -> None:
         self._client = client  # dropping it would close this
         pointer = ctypes.c_void_p()
-        start = library().kvf_give if node is None else library().kvf_take
         with client._handle as connection, prompt._handle as chain:
-            params = _abi.kvf_handoff_params(
-                id=unsigned("handoff_id", handoff_id, bits=64),
-                prompt=chain,
-                end_token=unsigned("end_token", end_token),
-                timeout_ms=unsigned("timeout_ms", timeout_ms),
-                node=text("node", node),
-                flags=_abi.KVF_HANDOFF_EARLY * early | _abi.KVF_HANDOFF_NO_WAIT * no_wait,
-            )
+            params.prompt = chain
             check(start(connection, params, pointer))
             free = library().kvf_handoff_free
             self._handle = Handle("Handoff", pointer.value, free, parent=client._handle)

@@ -6,6 +6,7 @@ import re
 import secrets
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvferry._client import Client
@@ -88,12 +89,11 @@ class Handoffs:
         end_token -= end_token % self.token_multiple
         if entry.id and end_token:
             node = f"{params.get('remote_host')}:{params.get('remote_port')}"
-            entry.handoff = Handoff(
+            take = partial(Handoff.take, node=node, early=params.get("kvferry_early") is True)
+            entry.handoff = (Handoff.give if entry.gives else take)(
                 self._client,
                 sequence.full_prompt(),
                 entry.id,
-                node=None if entry.gives else node,
-                early=params.get("kvferry_early") is True,
                 end_token=end_token,
                 timeout_ms=self._options.handoff_timeout_ms,
             )

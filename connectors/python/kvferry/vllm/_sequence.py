@@ -12,7 +12,7 @@ from kvferry._errors import Status
 from kvferry._identity import Prompt
 from kvferry.vllm._messages import Job, Table, Traits
 
-NO_MATCH = Match(0, 0, 0, Status.MISS)
+NO_MATCH = Match(tokens=0, stored_tokens=0, ram_tokens=0, status=Status.MISS)
 
 _sequence_ids = itertools.count()
 _job_ids = itertools.count()
