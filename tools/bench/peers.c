@@ -8,6 +8,7 @@
 
 #include "base/buffer.h"
 #include "base/clock.h"
+#include "base/machine.h"
 #include "base/status.h"
 #include "tools/bench/bench.h"
 #include "tools/commands/remote.h"
@@ -362,6 +363,7 @@ static kvf_status report_trace(struct bench *bench, const struct trace *trace)
 
 kvf_status bench_peers(struct bench *bench)
 {
+    prepare_to_serve(); // 16 nodes have more than the usual 1,024 descriptors
     const char *chosen = bench->transport.backend;
     TRY(report_loads(bench, chosen ? chosen : "ucx"));
     TRY(chosen ? KVF_OK : report_loads(bench, "libfabric"));
