@@ -284,7 +284,8 @@ class Encoder : Coder
 
 class Decoder : Coder
 {
-    // Most sections have so few that each thread reads its share at once.
+    // Most sections have so few that each thread reads its share at once. A damaged list may name a
+    // place twice: either write may then stay, and the checksum is of the one that did.
     __device__ void scatter_exceptions(uint32_t section) const
     {
         uint32_t end = section < layout.section_count ? memory.ends[section + 1] : 0;
