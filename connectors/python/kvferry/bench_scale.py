@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import http.client
 import json
 import resource
@@ -43,6 +44,7 @@ def usage_of(pid: int) -> tuple[float, float]:
 @contextmanager
 def measuring(pid: int, figures: Figures) -> Iterator[None]:
     """The time is that of the processors, for the server and this process together."""
+    gc.freeze()  # or a collection walks all of torch, which only the longer runs would meet
     (seconds, mib), own_seconds = usage_of(pid), time.process_time()
     yield
     end_seconds, end_mib = usage_of(pid)
@@ -63,10 +65,11 @@ class Bench:
 
     def compare(self, job: Callable[[int], Figures], usual: int) -> Figures:
         sizes = [max(usual // self.shrink, 1) * times for times in (1, FACTOR)]
+        # They take turns, and the median is fair to both: a short run has the luckier best.
+        rounds = [[{"size": size} | job(size) for size in sizes] for _ in range(self.runs)]
         small, large = (
-            {"size": size}
-            | min((job(size) for _ in range(self.runs)), key=lambda run: run["seconds"])
-            for size in sizes
+            sorted(runs, key=lambda run: run["seconds"])[self.runs // 2]
+            for runs in zip(*rounds, strict=True)
         )
         growth = {name: large[name] / small[name] for name in ("seconds", "mib")}
         return {"usual": small, "tenfold": large, "growth": growth}
@@ -81,6 +84,7 @@ class Bench:
             kvferry.Client(socket) as client,
         ):
             pages = kvferry.Pages(client, self.space, [[kv]])
+            client.wait_ready()  # the RAM tier is touched once, at the start
             with measuring(pid, figures):
                 for salt in map(str, range(prompt_count)):
                     with kvferry.Prompt(self.space, tokens, salt=salt) as prompt:
