@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -37,6 +38,33 @@ def measure(monkeypatch, capfd):
         return json.loads(capfd.readouterr().out)
 
     return run_module
+
+
+@pytest.fixture
+def plot(monkeypatch, folder):
+    """Draws a report, and returns the texts in the picture."""
+
+    def draw(report, *flags):
+        (folder / "report").write_text(json.dumps(report))
+        arguments = [folder / "report", folder / "plot.svg", *flags]
+        monkeypatch.setattr("sys.argv", ["plot", *map(str, arguments)])
+        runpy.run_path(str(ROOT / "tools/bench/plot.py"), run_name="__main__")
+        return re.findall(r">([^<]+)</text>", (folder / "plot.svg").read_text())
+
+    return draw
+
+
+def test_a_plot_has_the_chosen_figures_and_their_ratios(folder, plot, capsys):
+    flags = ["--size", "64MiB", "--runs", 1, "--json", "--dir", folder]
+    report = json.loads(run("bench", "host", *flags).stdout)
+    store, load = report["figures"]
+    texts = plot(report, "--only", "load")
+    assert load["name"] in texts
+    assert store["name"] not in texts
+    assert f" {load['value'] / load['baseline']:.2f} of {load['baseline_name']}" in texts
+    with pytest.raises(SystemExit, match="1"):
+        plot(report, "--only", "GPU")
+    assert "no such figure" in capsys.readouterr().err
 
 
 def test_smollm2_answers_alike_cold_and_from_disk(smollm2, folder, device):
@@ -103,7 +131,7 @@ def test_the_cluster_demo_hands_over_only_the_new_documents(smollm2):
     assert len(re.findall(r"answer .*Marmalade", output)) >= 2
 
 
-def test_the_serving_benchmark_hits_only_where_there_is_a_store(measure):
+def test_the_serving_benchmark_hits_only_where_there_is_a_store(measure, plot):
     result = measure(bench_serve, "--shape", "small", "--shrink", 32, "--runs", 1, "--json")
     assert result["ram_hit"]["ram_tokens"] == result["ram_hit"]["prompt_tokens"] - 1
     assert result["overlap"]["cached_tokens"] >= 1024 - 16
@@ -112,6 +140,7 @@ def test_the_serving_benchmark_hits_only_where_there_is_a_store(measure):
     assert later["cached_share"] > 0.9 > later["cached_share_without"]
     assert result["no_reuse"]["cached_share"] == 0
     assert result["handoff"]["peer_tokens"] == result["handoff"]["prompt_tokens"] - 1
+    assert f" {later['ratio']:.2f} of no store" in plot(result)
 
 
 def test_the_benchmark_of_caches_streams_slides_and_shrinks(measure):

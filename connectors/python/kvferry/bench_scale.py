@@ -44,9 +44,12 @@ def usage_of(pid: int) -> tuple[float, float]:
 @contextmanager
 def measuring(pid: int, figures: Figures) -> Iterator[None]:
     """The time is that of the processors, for the server and this process together."""
-    gc.freeze()  # or a collection walks all of torch, which only the longer runs would meet
     (seconds, mib), own_seconds = usage_of(pid), time.process_time()
-    yield
+    gc.freeze()  # or a collection walks all of torch, which only the longer runs would meet
+    try:
+        yield
+    finally:
+        gc.unfreeze()
     end_seconds, end_mib = usage_of(pid)
     figures["seconds"] = end_seconds - seconds + time.process_time() - own_seconds
     figures |= {"mib": end_mib, "added_mib": end_mib - mib}
