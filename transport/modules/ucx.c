@@ -341,13 +341,6 @@ static kvf_status progress(struct channel *channel)
     return armed == UCS_ERR_BUSY ? KVF_PENDING : check(armed, "wait for events");
 }
 
-static void run_until_quiet(ucp_worker_h worker)
-{
-    for (int quiet_rounds = 0; quiet_rounds < QUIET_ROUNDS;) {
-        quiet_rounds = ucp_worker_progress(worker) > 0 ? 0 : quiet_rounds + 1;
-    }
-}
-
 // A forced close asks nothing of the peer. Whatever it leaves unfinished ends with the worker.
 static void abandon_requests(struct channel *channel)
 {
@@ -356,17 +349,13 @@ static void abandon_requests(struct channel *channel)
     }
     // UCX aborts if a worker is destroyed with copies from shared memory still queued. They must
     // end before the endpoint does: a greeting read after that makes UCX connect anew, and 1.19
-    // crashes if the peer's memory has gone by then.
-    bool shares_memory = channel->rail->params.card.kind == CARD_SHARED_MEMORY;
-    if (shares_memory) {
-        run_until_quiet(channel->worker);
+    // crashes if it cannot.
+    for (int quiet_rounds = 0; quiet_rounds < QUIET_ROUNDS;) {
+        quiet_rounds = ucp_worker_progress(channel->worker) > 0 ? 0 : quiet_rounds + 1;
     }
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                   .flags = UCP_EP_CLOSE_FLAG_FORCE};
     ucs_status_ptr_t closing = ucp_ep_close_nbx(channel->endpoint, &params);
-    if (!shares_memory) {
-        run_until_quiet(channel->worker);
-    }
     if (UCS_PTR_IS_PTR(closing)) {
         ucp_request_free(closing);
     }
